@@ -1,0 +1,1 @@
+"""Readers for published layouts, and the generators of the built-in tasks."""

@@ -1,0 +1,78 @@
+"""The one example type that every reader and every built-in task produces."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+
+
+class DataError(ValueError):
+    """A data file cannot be used. The message names the file, the row and the cause."""
+
+
+@dataclass(frozen=True)
+class Passage:
+    id: str
+    title: str
+    text: str
+
+
+@dataclass
+class Step:
+    """One turn of a demonstration, free of any paper's tags. It does one of: search, python, calls, answer.
+
+    Tool results are not stored: the warm start runs the real tools.
+    """
+
+    think: str = ""
+    search: str | None = None  # a query
+    python: str | None = None  # code that prints its result
+    calls: list[Json] | None = None  # [{"name", "arguments"}], for a user's own tools
+    answer: str | None = None
+    context: str = ""  # what is worth keeping of the tool's output (CARL's <context>)
+
+
+@dataclass
+class Annotation:
+    """What good reasoning says about one parameter of one gold call (R2IF's SMV reward)."""
+
+    call: int  # index into Example.calls
+    parameter: str
+    specification: str | None = None  # the parameter's constraint
+    modification: str | None = None  # how the user's words become the value; None if they are used as they are
+
+
+@dataclass
+class Example:
+    id: str
+    messages: list[dict[str, str]]  # [{"role", "content"}]: the dialogue so far, ending with the user's question
+    category: str = ""  # scores are also reported per category
+    dialogue: str = ""  # examples that share it stay on one side of a split
+
+    # Function calling
+    tools: list[Json] = field(default_factory=list)  # [{"name", "description", "parameters"}]
+    calls: list[Json] | None = None  # gold [{"name", "arguments"}]; [] when no tool fits; None for other tasks
+    accepted: list[Json] | None = None  # BFCL's own gold, [{name: {parameter: [values]}}], graded by BFCL's rules
+    reasoning: str = ""  # the demonstration's reasoning
+    annotations: list[Annotation] = field(default_factory=list)
+
+    # Questions and dialogues
+    answers: list[str] = field(default_factory=list)  # any one of them is right
+    grader: Literal["qa", "math"] = "qa"
+    rewrite: str = ""  # the last question in self-contained form
+    passages: list[Passage] = field(default_factory=list)  # paragraphs that came with the question
+    gold_passages: list[str] = field(default_factory=list)  # ids of the passages that hold the answer
+    demonstration: list[Step] = field(default_factory=list)
+
+    extra: Json = field(default_factory=dict)  # the row's other columns, for a user's reward
+
+    @property
+    def question(self) -> str:
+        return self.messages[-1]["content"]
+
+
+@dataclass
+class Dataset:
+    train: list[Example]
+    held_out: list[Example]
+    corpus: list[Passage] = field(default_factory=list)

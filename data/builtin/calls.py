@@ -161,7 +161,7 @@ def draw_words(rng: random.Random, tool: str, held_out: bool) -> dict[str, str]:
     names = [name for name in SIGNATURES[tool] if PARAMETERS[name].default is None or rng.random() < 0.5]
     for _ in range(1000):
         said = {name: rng.choice(list(PARAMETERS[name].values)) for name in names}
-        if belongs(said, held_out):
+        if tool in UNSEEN_TOOLS or belongs(said, held_out):
             return said
     raise ValueError(f"{tool} has too few values to split between training and held-out")
 

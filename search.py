@@ -1,0 +1,167 @@
+"""Search: BM25, dense retrieval, and a client for a Search-R1 retrieval server.
+
+A retriever is any callable `retriever(query, k)` that returns at most k passages, best first.
+All three can be called from several threads at once.
+"""
+
+import http.client
+import json
+import math
+import re
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from data.example import Passage
+
+Retriever = Callable[[str, int], list[Passage]]
+
+DENSE_MODEL = "intfloat/e5-small-v2"
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
+
+
+def top_k(scores: np.ndarray, k: int) -> np.ndarray:
+    """The positions of the k highest scores, in linear time. Of equal scores, the earlier wins.
+
+    >>> top_k(np.array([1.0, 3.0, 1.0, 2.0]), 3).tolist()
+    [1, 3, 0]
+    """
+    k = min(k, len(scores))
+    if k <= 0:
+        return np.empty(0, dtype=int)
+    contenders = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
+    return contenders[np.argsort(-scores[contenders], kind="stable")[:k]]
+
+
+class BM25:
+    """An inverted index over titles and texts. A query touches only the passages that hold its words.
+
+    score = sum over the query's distinct words of idf * tf * (k1 + 1) / (tf + k1 * (1 - b + b * length / mean length))
+    idf = ln(1 + (N - df + 0.5) / (df + 0.5)), which is always positive
+    """
+
+    def __init__(self, passages: Sequence[Passage], k1: float = 0.9, b: float = 0.4) -> None:
+        self.passages = passages
+        self.k1 = k1
+        # word -> [passage, tf, passage, tf, ...], packed: 8 bytes for each distinct word of a passage
+        self.postings: dict[str, array[int]] = defaultdict(lambda: array("i"))
+        lengths = np.zeros(len(passages))
+        for row, passage in enumerate(passages):
+            tokens = words(f"{passage.title} {passage.text}")
+            lengths[row] = len(tokens)
+            for word, tf in Counter(tokens).items():
+                self.postings[word].fromlist([row, tf])
+        mean_length = lengths.mean() if lengths.any() else 1.0
+        self.saturation = k1 * (1 - b + b * lengths / mean_length)  # (N,)
+
+    def scores(self, query: str) -> np.ndarray:
+        """(N,) scores; 0 for a passage that shares no word with the query."""
+        scores = np.zeros(len(self.passages))
+        for word in sorted(set(words(query))):  # a fixed order, so that the sum rounds alike in every run
+            if word in self.postings:
+                rows, tf = np.frombuffer(self.postings[word], dtype=np.intc).reshape(-1, 2).T
+                idf = math.log(1 + (len(scores) - len(rows) + 0.5) / (len(rows) + 0.5))
+                np.add.at(scores, rows, idf * (self.k1 + 1) * tf / (tf + self.saturation.take(rows)))
+        return scores
+
+    def __call__(self, query: str, k: int) -> list[Passage]:
+        scores = self.scores(query)
+        matches = np.flatnonzero(scores)
+        return [self.passages[row] for row in matches[top_k(scores[matches], k)]]
+
+
+class Dense:
+    """Exact nearest neighbours by cosine. E5 models were trained with a prefix on each side, and get it here."""
+
+    def __init__(self, passages: Sequence[Passage], model: str = DENSE_MODEL, device: str = "cpu") -> None:
+        from encoder import Encoder
+
+        self.passages = passages
+        self.encoder = Encoder(model, device)
+        is_e5 = "e5" in re.split(r"[\W_]+", model.lower())
+        self.query_prefix, prefix = ("query: ", "passage: ") if is_e5 else ("", "")
+        self.vectors = self.encoder([f"{prefix}{passage.title}\n{passage.text}" for passage in passages])  # (N, H)
+
+    def __call__(self, query: str, k: int) -> list[Passage]:
+        if not query.strip():
+            return []
+        scores = self.vectors @ self.encoder([self.query_prefix + query])[0]  # (N,)
+        return [self.passages[row] for row in top_k(scores.cpu().numpy(), k)]
+
+
+class Remote:
+    """A client for Search-R1's retrieval server, for corpora too large to index in the trainer.
+
+    A server that stays down raises ConnectionError. Empty results in its place would teach the model not to search.
+    """
+
+    def __init__(self, url: str, timeout: float = 30.0, attempts: int = 5, pause: float = 0.5) -> None:
+        address = urllib.parse.urlsplit(url)
+        if address.scheme not in ("http", "https") or not address.hostname:
+            raise ValueError(f"a retrieval server's address looks like http://HOST:PORT/retrieve, got {url!r}")
+        self.url = url if address.path.strip("/") else address._replace(path="/retrieve").geturl()
+        self.timeout, self.attempts, self.pause = timeout, attempts, pause
+
+    def __call__(self, query: str, k: int) -> list[Passage]:
+        if not query.strip() or k <= 0:
+            return []
+        reply = self._post({"queries": [query], "topk": k, "return_scores": True})
+        try:
+            return [self._passage(hit["document"]) for hit in json.loads(reply)["result"][0][:k]]
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ConnectionError(f"{self.url} did not answer as a Search-R1 server does: {reply[:100]!r}") from error
+
+    def _post(self, body: dict[str, object]) -> bytes:
+        request = urllib.request.Request(self.url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        failure: Exception | None = None
+        for attempt in range(self.attempts):
+            if attempt:
+                time.sleep(self.pause * 2 ** (attempt - 1))
+            try:
+                with urllib.request.urlopen(request, timeout=self.timeout) as response:
+                    return response.read()
+            except (OSError, http.client.HTTPException) as error:
+                failure = error
+                if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429):
+                    break  # the request itself was refused, and would be again
+        raise ConnectionError(f"the retrieval server at {self.url} failed ({failure}): check it, then --resume")
+
+    @staticmethod
+    def _passage(document: dict[str, str]) -> Passage:
+        """`contents` is a title, usually in quotes, then a newline and the text."""
+        title, newline, text = document["contents"].partition("\n")
+        if not newline:
+            title, text = "", title
+        if title.startswith('"') and title.endswith('"'):
+            title = title[1:-1]
+        return Passage(str(document.get("id", "")), title, text)
+
+
+def open_retriever(spec: str, passages: Sequence[Passage], device: str = "cpu") -> Retriever:
+    """`spec` is "bm25", "dense", an encoder's name or folder, or a server's URL."""
+    if "://" in spec:
+        return Remote(spec)
+    if not passages:
+        raise ValueError("there are no passages to search: give --corpus FILE, or a server's URL as --retriever")
+    if spec == "bm25":
+        return BM25(passages)
+    return Dense(passages, DENSE_MODEL if spec == "dense" else spec, device)
+
+
+def render(passages: list[Passage], max_chars: int) -> str:
+    """What the model reads: one line per passage, of at most `max_chars` characters.
+
+    >>> render([Passage("7", "Lima", "Lima is\\nthe capital of Peru.")], max_chars=25)
+    'Lima: Lima is the capital'
+    """
+    lines = [f"{passage.title}: {passage.text}" if passage.title else passage.text for passage in passages]
+    return "\n".join(" ".join(line.split())[:max_chars].rstrip() for line in lines) or "No results."

@@ -128,7 +128,7 @@ SIGNATURES = {tool: re.findall(r"\{(\w+)\}", wordings[0]) for tool, (_, wordings
 
 
 def schema(tool: str) -> Json:
-    properties = {}
+    properties: Json = {}
     for name in SIGNATURES[tool]:
         parameter = PARAMETERS[name]
         properties[name] = {"type": parameter.type, "description": parameter.description}

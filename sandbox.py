@@ -297,7 +297,7 @@ class _Jail:
     def rule(self, path: Path | str, access: int) -> Any:
         return self.landlock.PathBeneathAttr(allowed_access=access, parent_fd=os.open(path, os.O_PATH))
 
-    def enter(self, scratch: str, timeout: float) -> None:
+    def enter(self, scratch: str, timeout: float, channel: int) -> None:
         import resource
 
         pr_set_pdeathsig, pr_set_dumpable, pr_set_no_new_privs = 1, 4, 38
@@ -311,8 +311,10 @@ class _Jail:
         ruleset = self.landlock.create_ruleset(self.landlock.RulesetAttr(handled_access_fs=self.known_access))
         for rule in [*self.rules, self.rule(scratch, self.scratch_access)]:
             self.landlock.add_rule(ruleset, rule)
+        last_descriptor = max(map(int, os.listdir("/proc/self/fd")))
         self.landlock.restrict_self(ruleset, None)
-        os.closerange(CHANNEL + 1, os.sysconf("SC_OPEN_MAX"))  # other calls' leashes among them
+        os.closerange(3, channel)  # all but the channel: the server's descriptors lead to other calls
+        os.closerange(channel + 1, last_descriptor + 1)
 
         for kind, limit in {
             resource.RLIMIT_AS: self.address_space + MAX_MEMORY,
@@ -349,29 +351,26 @@ def _last_line(error: BaseException) -> str:
     return " ".join(traceback.format_exception_only(error)[-1].split())[:MAX_LINE]
 
 
-CHANNEL = 3  # a child's only descriptor beyond stdin, stdout and stderr
-
-
 def _child(jail: _Jail, scratch: str, timeout: float, output: int, channel: int) -> NoReturn:
     def search(query: object) -> str:
-        os.write(CHANNEL, b"?" + str(query)[:MAX_LINE].encode(errors="replace"))
-        return os.read(CHANNEL, MAX_MESSAGE + 1)[1:].decode(errors="replace")
+        os.write(channel, b"?" + str(query)[:MAX_LINE].encode(errors="replace"))
+        return os.read(channel, MAX_MESSAGE + 1)[1:].decode(errors="replace")
 
     try:
-        for descriptor, place in (output, 1), (output, 2), (channel, CHANNEL):
-            os.dup2(descriptor, place)
-        jail.enter(scratch, timeout)
-        os.write(CHANNEL, b"ready")
-        request = os.read(CHANNEL, MAX_MESSAGE + 1)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        jail.enter(scratch, timeout, channel)
+        os.write(channel, b"ready")
+        request = os.read(channel, MAX_MESSAGE + 1)
         try:
             namespace = {"__name__": "__main__"} | ({"search": search} if request.startswith(b"?") else {})
             random.seed(0)  # a fork reseeds it
             exec(compile(request[1:].decode(), "<code>", "exec"), namespace)
         except BaseException as error:
             if not isinstance(error, SystemExit) or error.code:
-                os.write(CHANNEL, b"!" + _last_line(error).encode(errors="replace"))
+                os.write(channel, b"!" + _last_line(error).encode(errors="replace"))
     except BaseException as error:
-        os.write(CHANNEL, _last_line(error).encode())
+        os.write(channel, _last_line(error).encode())
     finally:
         os._exit(0)
 

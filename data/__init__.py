@@ -1,1 +1,25 @@
-"""Readers for published layouts, and the generators of the built-in tasks."""
+"""Readers for published layouts, and the generators of the built-in tasks.
+
+A file becomes rows (files.py). One function per published layout (call_layouts.py, question_layouts.py) turns a row
+into our own layout, which is checked once (own_layout.py) and completed from its gold (demonstrations.py).
+"""
+
+from .corpus import own_corpus, read_corpus
+from .example import Annotation, DataError, Dataset, Example, Passage, Step
+from .reader import read, read_predictions
+from .split import drop_seen, hold_out
+
+__all__ = [
+    "Annotation",
+    "DataError",
+    "Dataset",
+    "Example",
+    "Passage",
+    "Step",
+    "drop_seen",
+    "hold_out",
+    "own_corpus",
+    "read",
+    "read_corpus",
+    "read_predictions",
+]

@@ -49,12 +49,10 @@ STARTUP_SECONDS = 120  # how long the server may take to answer, on a busy machi
 
 TOO_MANY_SEARCHES = f"Error: more than {MAX_SEARCHES} searches in one call."
 PACKAGES = ["numpy", "sympy", "mpmath"]
-# Loaded ahead to save time, or because they link to system libraries that a child may not read.
-PRELOADED = """numpy numpy.fft numpy.linalg numpy.random sympy mpmath bz2 ctypes datetime decimal fractions hashlib json
-    lzma pyexpat sqlite3 ssl statistics uuid zlib"""
+PRELOADED = "numpy numpy.fft numpy.linalg numpy.random sympy mpmath datetime decimal fractions json statistics"
 SYSTEM_CALLS = """read readv pread64 write writev pwrite64 lseek close dup dup2 dup3 fsync ftruncate getdents64 getcwd
     stat lstat fstat newfstatat statx access faccessat faccessat2 unlink unlinkat rename renameat renameat2
-    brk mmap mremap munmap mprotect futex getrandom getpid gettid getuid geteuid getgid getegid uname
+    brk mremap munmap mprotect futex getrandom getpid gettid getuid geteuid getgid getegid uname
     clock_gettime clock_getres gettimeofday time times getrusage nanosleep clock_nanosleep sched_yield
     rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall exit exit_group"""
 
@@ -238,8 +236,6 @@ def _run_monty(source: bytes, timeout: float, search: Search | None, max_bytes: 
 
     def collect(stream: str, text: str) -> None:
         printed.extend(text.encode(errors="replace")[: max_bytes + 1 - len(printed)])
-        if len(printed) > max_bytes:
-            raise OverflowError  # stops the code
 
     def serve_search(query: object) -> str:
         queries.append(str(query)[:MAX_LINE])
@@ -257,7 +253,7 @@ def _run_monty(source: bytes, timeout: float, search: Search | None, max_bytes: 
             functions = {"search": serve_search} if search else {}
             session.feed_run(source.decode(), external_lookup=functions, print_callback=collect)
         except monty.MontyError as failure:
-            error = str(failure).strip().rpartition("\n")[2]
+            error = _last_line(failure.exception())
             if error.startswith("TimeoutError") or getattr(failure, "timed_out", False):
                 error = timed_out(timeout)
     if failures:
@@ -282,7 +278,7 @@ class _Jail:
 
         # The standard library entry by entry: site-packages may lie inside it, and may hold a benchmark's answers.
         library = Path(sysconfig.get_path("stdlib"))
-        sys.path[:] = [entry for entry in sys.path if Path(entry) in (library, *library.glob("lib-dynload"))]
+        sys.path[:] = [str(library), str(library / "lib-dynload")]
         readable = [path for path in library.iterdir() if not path.name.endswith("-packages") and path.exists()]
         readable += [Path(sys.modules[name].__path__[0]) for name in PACKAGES if name in sys.modules]
         access = self.landlock.AccessFs
@@ -331,11 +327,14 @@ class _Jail:
 def _system_call_filter() -> Any:
     """Allow what computing needs. Any other system call fails, and Python raises PermissionError."""
     import fcntl
+    import mmap
 
     seccomp = _require("pyseccomp")
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EACCES))
     for name in SYSTEM_CALLS.split():
         rules.add_rule(seccomp.ALLOW, name)
+    # Memory, but not files: a mapped file would keep its disk space, unseen, after it was deleted.
+    rules.add_rule(seccomp.ALLOW, "mmap", seccomp.Arg(3, seccomp.MASKED_EQ, mmap.MAP_ANONYMOUS, mmap.MAP_ANONYMOUS))
     for command in fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_DUPFD_CLOEXEC:  # F_SETOWN can send signals
         rules.add_rule(seccomp.ALLOW, "fcntl", seccomp.Arg(1, seccomp.EQ, command))
     # Before Linux 6.2, Landlock lets O_RDONLY | O_TRUNC empty any file that can be read. So only writers may truncate.
@@ -376,6 +375,10 @@ def _child(jail: _Jail, scratch: str, timeout: float, output: int, channel: int)
 
 
 def _preload() -> None:
+    """Do once what every child would have to do, and load the compiled modules, which a child cannot."""
+    for extension in Path(sysconfig.get_path("stdlib")).glob("lib-dynload/*.so"):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(extension))
     for name in PRELOADED.split():
         with contextlib.suppress(ImportError):
             importlib.import_module(name)

@@ -253,6 +253,8 @@ def _run_monty(source: bytes, timeout: float, search: Search | None, max_bytes: 
             functions = {"search": serve_search} if search else {}
             session.feed_run(source.decode(), external_lookup=functions, print_callback=collect)
         except monty.MontyError as failure:
+            if isinstance(failure, monty.MontyCrashedError) and "SIGINT" in str(failure):
+                return _run_monty(source, timeout, search, max_bytes)  # that Ctrl-C was meant for the trainer
             error = _last_line(failure.exception())
             if error.startswith("TimeoutError") or getattr(failure, "timed_out", False):
                 error = timed_out(timeout)

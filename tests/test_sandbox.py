@@ -138,6 +138,17 @@ class TestEitherBackend:
         assert list(results) == list("012345")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
+def test_ctrl_c_does_not_spoil_a_monty_call(trainer):
+    process = trainer(
+        "import os, signal\nsandbox.backend = lambda: 'monty'\nsignal.signal(signal.SIGINT, lambda *_: None)\n"
+        "presses = [signal.SIGINT]\n"
+        "def search(query):\n    if presses: os.killpg(os.getpid(), presses.pop())\n    return query\n"
+        "print(sandbox.run('print(search(7))', search=search))"
+    )
+    assert process.communicate()[0] == "7\n"
+
+
 @needs_landlock
 class TestLandlock:
     def test_libraries(self):

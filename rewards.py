@@ -214,7 +214,8 @@ def _equal(value: Any, gold: Any, schema: Any = None) -> bool:
     if isinstance(value, dict) and isinstance(gold, dict):
         properties, required = schema.get("properties") or {}, schema.get("required")
         optional = properties.keys() - (required if isinstance(required, list) else [])
-        defaults = {k: p["default"] for k, p in properties.items() if k in optional and _has_default(p)}
+        described = {k: properties[k] for k in optional if isinstance(properties[k], dict)}
+        defaults = {k: part["default"] for k, part in described.items() if "default" in part}
         value, gold = defaults | value, defaults | gold
         return value.keys() == gold.keys() and all(_equal(value[k], gold[k], properties.get(k)) for k in gold)
     if isinstance(value, list) and isinstance(gold, list):
@@ -222,10 +223,6 @@ def _equal(value: Any, gold: Any, schema: Any = None) -> bool:
     if schema.get("type") in ("integer", "int", ["integer", "null"]) and type(value) is float and type(gold) is int:
         return False
     return isinstance(value, bool) == isinstance(gold, bool) and value == gold
-
-
-def _has_default(schema: Any) -> bool:
-    return isinstance(schema, dict) and "default" in schema
 
 
 def _pairwise(values: Any, golds: Any, same: Callable[[Any, Any], bool]) -> bool:
@@ -254,7 +251,7 @@ def _bfcl_item(value: Any, option: Any) -> bool:
 def _bfcl_value(value: Any, options: list[Any]) -> bool:
     """Is this one of the accepted values? Lists keep their order, and an optional list may be empty."""
     if isinstance(value, list | tuple):
-        return any(_pairwise(value, option, _bfcl_item) for option in options if isinstance(option, list | str))
+        return any(_pairwise(value, option, _bfcl_item) for option in options if type(option) is list or option == "")
     return any(_bfcl_item(value, option) for option in options)
 
 
@@ -355,7 +352,8 @@ def _words(text: str, gap: str = "") -> list[str]:
     >>> _words("The U.S. paid $12,500.50 (-3%).")
     ['the', 'us', 'paid', '12500.5', '-3']
     """
-    text = NUMERAL.sub(lambda n: (n[1].replace(",", "") or "0") + (n[2] or "").rstrip("0").rstrip("."), text.lower())
+    text = text.lower().replace("\N{MINUS SIGN}", "-")
+    text = NUMERAL.sub(lambda n: (n[1].replace(",", "") or "0") + (n[2] or "").rstrip("0").rstrip("."), text)
     return PUNCTUATION.sub(lambda mark: mark[1] or gap, text).split() or text.split()
 
 
@@ -399,16 +397,25 @@ TEXT = r"\\(?:text|textbf|mathrm|mathbf|mbox) ?\{([^{}]*)\}"
 UNIT = r"(?<=[\d}]) ?(?:\^ ?\{?\\circ\}?|°|\\(?:text|mbox)\{(?![^}]*(?:illion|thousand|hundred|\bor\b))[A-Za-z ]+\})$"
 
 # math-verify's own time limit is a signal, which works only on the main thread and cannot interrupt a huge power.
-# So it runs in a process that a watchdog ends. It is asked for LaTeX only: its plain-expression reader calls eval.
+# So it runs in a process that a watchdog ends. sympy turns text into code in places (sympify, lambdify), so in that
+# process it is forbidden to, and numerals, which the LaTeX reader hands to sympify, are read without it.
 MATH_VERIFY_WORKER = r"""
 import faulthandler, json, sys
+import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
 def read(latex):
     config = [LatexExtractionConfig(boxed_match_priority=0)]
     return parse("\\boxed{" + latex + "}", config, "no_fallback", "first_match", parsing_timeout=None)
 
-print(verify(read("(x+1)^2"), read("x^2+2x+1"), timeout_seconds=None), flush=True)  # loads the grammar, off the clock
+def forbid_eval(event, _):
+    if event == "exec" and sys._getframe(1).f_globals.get("__name__", "").startswith("sympy"):
+        raise ValueError("text is not code")
+
+works = verify(read("(x+1)^2"), read("x^2+2x+1"), timeout_seconds=None)  # lazy imports, before the clock and the ban
+sys.addaudithook(forbid_eval)
+sympy.parsing.sympy_parser.parse_expr = lambda text, **_: sympy.Integer(text) if text.isdigit() else sympy.Float(text)
+print(works, flush=True)
 for line in sys.stdin:
     gold, answer, seconds = json.loads(line)
     faulthandler.dump_traceback_later(seconds, exit=True)
@@ -586,9 +593,8 @@ def toolrl_reward(
         same: Callable[[Any, Any], bool] = _equal
         if accepted is not None:
             same, arguments = _bfcl_value, {k: "" for k in target if "" in target[k]} | arguments
-        return _jaccard(list(arguments), list(target)) + sum(
-            same(v, target[k]) for k, v in arguments.items() if k in target
-        )
+        equal = sum(same(value, target[k]) for k, value in arguments.items() if k in target)
+        return _jaccard(list(arguments), list(target)) + equal
 
     targets = _targets(gold, accepted)
     if not targets:

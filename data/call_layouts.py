@@ -45,25 +45,24 @@ def openai_chat(row: Json) -> list[Json]:
     if any(turn.get("function_call") for turn in turns):
         raise ValueError("'function_call' is OpenAI's retired layout; use 'tools' and 'tool_calls'")
     if "tools" in row and not tools and not any(turn.get("tool_calls") for turn in turns):
-        raise LeftOut("no tools offered")
+        raise LeftOut("no list of tools")
     history = [message(turn) for turn in turns]
+    replies: dict[int, list[Json]] = {}  # where a user's turn or a tool's result is -> the assistant's turns after it
+    asked = None
+    for index, turn in enumerate(turns):
+        if history[index]["role"] == "user":
+            asked = index
+        elif turn["role"] == "assistant" and asked is not None:
+            replies.setdefault(asked, []).append(turn)
     examples = []
-    for index, turn in enumerate(turns[1:], 1):
-        if turn["role"] != "assistant":
-            continue
-        if turn.get("tool_calls"):
-            asked = max(i for i in range(index) if history[i]["role"] == "user")  # skips an "On it." before the call
-            if examples and len(examples[-1]["messages"]) == asked + 1:
-                earlier = examples.pop().get("calls", [])
-            else:
-                earlier = []
-            examples.append({"messages": history[: asked + 1], "calls": earlier + turn["tool_calls"]})
-        elif turns[index - 1]["role"] == "user":
-            gold = {"calls": []} if tools else {"answers": [history[index]["content"]]}
-            examples.append({"messages": history[:index]} | gold)
+    for asked, reply in replies.items():
+        calls = [call for turn in reply for call in turn.get("tool_calls") or []]
+        if calls or turns[asked]["role"] == "user":
+            gold = {"calls": calls} if calls or tools else {"answers": [message(reply[-1])["content"]]}
+            examples.append(gold | {"messages": history[: asked + 1], "dialogue": row.get("dialogue", row["id"])})
     if not examples:
         raise ValueError("no gold: no assistant turn follows a user's")
-    return [example | {"tools": tools, "dialogue": row.get("dialogue", row["id"])} for example in examples]
+    return [example | {"tools": tools} for example in examples]
 
 
 def sharegpt(row: Json) -> list[Json]:
@@ -83,11 +82,11 @@ def sharegpt(row: Json) -> list[Json]:
 
 def toolace(row: Json) -> list[Json]:
     """The tools are listed inside the system prompt, and a call is a reply such as [Market Trends(country="us")]."""
-    listing = row.get("system", "").partition(TOOLACE_TOOLS)[2].strip()
+    listing = row["system"].partition(TOOLACE_TOOLS)[2].strip()
     try:
         tools = [tool(item) for item in json.JSONDecoder().raw_decode(listing)[0]]
     except json.JSONDecodeError:
-        raise LeftOut("tools not listed as JSON") from None
+        raise LeftOut("no list of tools") from None
     turns = []
     for turn in row["conversations"]:
         said = turn["value"].strip()

@@ -29,7 +29,8 @@ def corpus_passage(row: Json) -> Passage:
         title, newline, text = row["contents"].partition("\n")
         if len(title) > 1 and title[0] == title[-1] == '"':
             title = title[1:-1]
-        row = row | ({"title": title, "text": text} if newline else {"text": row["contents"]})
+        titled = newline and row.get("title", title) == title
+        row = row | ({"title": title, "text": text} if titled else {"text": row["contents"]})
     if str(row["text"]).startswith("|user|"):
         raise ValueError("these are MTRAG's retrieval queries, not passages")
     return passage({"id": row.get("_id", row.get("document_id"))} | row)

@@ -132,7 +132,7 @@ def csv_rows(path: str, text: str, delimiter: str) -> list[tuple[str, Any]]:
     csv.field_size_limit(MAX_ROW_BYTES)
     lines = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     header: list[str] = []
-    rows = []
+    rows: list[tuple[str, Any]] = []
     while True:
         place = f"{path}, line {lines.line_num + 1}"
         with blame(place):

@@ -28,7 +28,8 @@ def to_example(row: Json) -> Example:
     if not messages[-1]["content"].strip():
         raise ValueError("the question is empty")
 
-    answers = strings(row["answers"], "answers") if "answers" in row else strings([row.get("answer", "")], "answer")
+    answer = row.get("answer", "")  # wrapped in a list, so that "[1, 2]" is an interval and not JSON
+    answers = strings(row.get("answers", answer if isinstance(answer, list) else [answer]), "answer")
     numeric = answers and all(NUMBER.fullmatch(answer) for answer in answers)
     grader = row.get("grader") or ("math" if numeric else "qa")
     if grader not in ("qa", "math"):
@@ -37,8 +38,9 @@ def to_example(row: Json) -> Example:
     tools = [tool(item) for item in objects(row.get("tools"), "tools")]
     accepted = objects(row["accepted"], "accepted") if row.get("accepted", "") != "" else None
     calls = [call(item) for item in objects(row["calls"], "calls")] if row.get("calls", "") != "" else None
-    if calls is None and accepted is not None:
-        calls = [accepted_call(name, options, tools) for gold in accepted for name, options in gold.items()]
+    if accepted is not None:
+        shortest = [accepted_call(name, options, tools) for gold in accepted for name, options in gold.items()]
+        calls = calls or shortest
     for gold in calls or []:
         schema_of(gold["name"], tools)
 
@@ -183,7 +185,7 @@ def accepted_call(name: str, options: Json, tools: list[Json]) -> Json:
             return [choose(item, []) if isinstance(item, dict) else item for item in value]
         return choose(value, []) if isinstance(value, dict) else value
 
-    chosen = choose(options, schema_of(name, tools).get("required", []))
+    chosen = choose(options, schema_of(name, tools).get("required") or [])
     return {"name": name, "arguments": {key: concrete(value) for key, value in chosen.items()}}
 
 

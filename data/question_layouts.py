@@ -156,7 +156,8 @@ def qrecc(row: Json) -> list[Json]:
     others = row.get("Additional_answers", [])
     others = others["Answer"] if isinstance(others, dict) else [other["Answer"] for other in others]
     answer = row.get("Truth_answer", row.get("Answer"))
-    passages = [row["Gold_passage"]] if row.get("Gold_passage", {}).get("text") else []
+    gold = row.get("Gold_passage", {})
+    passages = [gold | {"title": gold["title"].replace(" [SEP] ", ": ")}] if gold.get("text") else []
     return [
         {
             "id": f"{row['Conversation_no']}_{row['Turn_no']}",
@@ -186,7 +187,7 @@ def mtrag(row: Json) -> list[Json]:
         {
             "id": row["task_id"],
             "dialogue": row["task_id"].partition("<::>")[0],
-            "category": "".join(row.get("Answerability", row.get("answerability", []))[:1]).lower(),
+            "category": " ".join(row.get("Answerability") or row.get("answerability") or []).lower(),
             "messages": [{"role": roles[turn["speaker"]], "content": turn["text"]} for turn in row["input"]],
             "answers": [target["text"] for target in row["targets"]],
             "grader": "qa",

@@ -35,9 +35,9 @@ def read(path: str, need_gold: bool = True) -> list[Example]:
     for number, (place, row) in enumerate(rows):
         try:
             with blame(place):
-                for example in row_examples({"id": number} | row, need_gold):
-                    if not example.id or examples.setdefault(example.id, example) is not example:
-                        raise ValueError(f"the id {example.id!r} is empty or taken by an earlier row")
+                for example in row_examples(row if row.get("id", "") != "" else row | {"id": number}, need_gold):
+                    if examples.setdefault(example.id, example) is not example:
+                        raise ValueError(f"the id {example.id!r} is taken by an earlier row")
         except LeftOut as reason:
             left_out[str(reason)] += 1
     reasons = "; ".join(f"{reason}: {count}" for reason, count in left_out.items())
@@ -63,7 +63,7 @@ def row_examples(row: Json, need_gold: bool) -> list[Example]:
         if need_gold and example.calls is None and not example.answers:
             if "answers" in merged or "answer" in merged:
                 raise LeftOut("empty answer")
-            raise ValueError(f"no gold: the row has no answer and no calls (its fields: {list(row)!r:.200})")
+            raise ValueError("no gold: the row has no answer ('answer' or 'answers') and no 'calls'")
         complete(example)
         examples.append(example)
     return examples
@@ -78,8 +78,7 @@ def layout_of(row: Json) -> tuple[set[str], Layout]:
         layout = call_layouts.acebench if isinstance(row["question"], str) else call_layouts.bfcl
         return {"function", "ground_truth"}, layout
     if "conversations" in row:
-        in_prompt = "tools" not in row and "system" in row and row["conversations"][0]["from"] == "user"
-        return {"conversations", "system"}, call_layouts.toolace if in_prompt else call_layouts.sharegpt
+        return {"conversations", "system"}, call_layouts.toolace if is_toolace(row) else call_layouts.sharegpt
     if is_transcript(row):
         return set(), call_layouts.openai_chat
     if "question" in row and question_layouts.GSM8K_ANSWER.search(str(row.get("answer"))):
@@ -94,11 +93,15 @@ def layout_of(row: Json) -> tuple[set[str], Layout]:
         raise ValueError("this is a corpus of passages, not a file of questions; give it to --corpus")
     if "ground_truth" in row:
         raise ValueError("this file has answers but no questions; give the file of questions instead")
-    raise ValueError(f"no known layout has the fields {list(row.keys() - {'id'})!r:.200}; a row needs 'question'")
+    raise ValueError(f"no known layout has the fields {sorted(row.keys() - {'id'})!r:.200}; a row needs 'question'")
 
 
 def is_benchmark_call(row: Json) -> bool:
     return "question" in row and isinstance(row.get("function"), list)
+
+
+def is_toolace(row: Json) -> bool:
+    return call_layouts.TOOLACE_TOOLS in str(row.get("system"))
 
 
 def is_transcript(row: Json) -> bool:
@@ -130,8 +133,8 @@ def join_file(path: str, rows: list[Json], need_gold: bool) -> None:
             print(f"{path}: no rewrites were found in ../retrieval_tasks/", file=sys.stderr)
         for row in rows:
             row.setdefault("rewrite", str(rewrites.get(str(row.get("task_id")), "")).removeprefix("|user|:").strip())
-    if any("tools" in row for row in rows):  # in a file about tools, a chat without any is not a question to answer
-        for row in rows:
+    if any("tools" in row or is_toolace(row) for row in rows):
+        for row in rows:  # in a file about tools, a chat without any is not a question to answer
             row.setdefault("tools", [])
 
 

@@ -43,7 +43,8 @@ def hold_out(examples: list[Example], size: int, seed: int) -> tuple[list[Exampl
     for group in groups:
         if len(held) + len(group) <= limit:
             held += group
-    held = sorted(held or min(groups, key=len))
+    smallest = min(groups, key=len)
+    held = sorted(held or smallest)
     if len(held) > limit:
         print(f"left out {len(held) - limit} rows of the held-out dialogue, to hold out {limit}", file=sys.stderr)
     barred = set(held)

@@ -1,0 +1,240 @@
+"""Our own layout in every container, bad input, the hub, and `python -m data`."""
+
+import doctest
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from data import (
+    Annotation,
+    DataError,
+    Example,
+    Step,
+    call_layouts,
+    demonstrations,
+    own_layout,
+    question_layouts,
+    read,
+    read_predictions,
+)
+from data.__main__ import main
+
+ROOT = Path(__file__).parent.parent
+TOOL = {
+    "name": "geo.weather",
+    "description": "Forecast.",
+    "parameters": {
+        "type": "object",
+        "properties": {
+            "city": {"type": "string", "description": "The city and state, e.g. Reno, NV. No other form works."},
+            "days": {"type": "integer"},
+        },
+    },
+}
+ROWS = [
+    {"id": 7, "question": "Où est Lima?\u2028Dis.", "answers": ["Pérou", "Peru"], "level": {"hard": True}},
+    {"question": "2 - 2?", "answer": 0},
+    {
+        "messages": [{"role": "user", "content": "Weather in Boise for 3 days?"}],
+        "tools": [{"type": "function", "function": TOOL}],
+        "calls": [{"name": "geo.weather", "arguments": {"city": "Boise, ID", "days": 3}}],
+    },
+    {"question": "Sing.", "tools": [TOOL], "calls": []},
+    {"question": "6 * 7?", "answer": "42", "demonstration": [{"python": "print(6 * 7)"}, {"answer": 42}]},
+]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+GOOD = '{"question": "q", "answer": "a"}\n'
+
+
+def write(folder, content, name="rows.jsonl"):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(folder / name)
+
+
+@pytest.mark.parametrize("module", [own_layout, call_layouts, question_layouts, demonstrations])
+def test_doctests(module):
+    failed, attempted = doctest.testmod(module)
+    assert attempted and not failed
+
+
+def test_own_layout(tmp_path):
+    lima, zero, weather, refusal, shown = read(write(tmp_path, "\n".join(LINES)))
+    messages = [{"role": "user", "content": "Où est Lima?\u2028Dis."}]
+    assert lima == Example("7", messages, answers=["Pérou", "Peru"], extra={"level": {"hard": True}})
+    assert (zero.id, zero.answers, zero.grader, zero.demonstration) == ("1", ["0"], "math", [])
+    assert weather.tools == [TOOL]
+    assert weather.annotations == [
+        Annotation(
+            0, "city", "city is the city and state, e.g. Reno, NV.", 'From the request, city becomes "Boise, ID".'
+        ),
+        Annotation(0, "days", "days is of type integer."),
+    ]
+    assert weather.reasoning.startswith("I will call geo.weather. city is the city and state")
+    assert refusal.calls == [] and refusal.reasoning and not refusal.annotations
+    assert shown.demonstration == [Step(python="print(6 * 7)"), Step(answer="42")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\r\n".join(LINES) + "\r\n",
+        "\ufeff" + "\n".join(LINES),
+        "\n \n\n".join(["", *LINES]),
+        json.dumps(ROWS, indent=1),
+    ],
+    ids=["crlf", "bom", "blank lines", "array"],
+)
+def test_the_container_makes_no_difference(tmp_path, content):
+    assert read(write(tmp_path, content, "other.json")) == read(write(tmp_path, "\n".join(LINES)))
+
+
+def test_csv(tmp_path, capsys):
+    content = (
+        '\ufeffQuestion, Answer ,topic\r\n"Two\nlines, one cell","12,500",x\r\n,,\r\nNone?,,y\r\nRange?,"[1, 2]",z\r\n'
+    )
+    first, second = read(write(tmp_path, content, "rows.csv"))
+    assert (first.question, first.answers, first.grader) == ("Two\nlines, one cell", ["12,500"], "math")
+    assert (second.id, second.answers, second.grader, second.extra) == ("2", ["[1, 2]"], "qa", {"topic": "z"})
+    assert "left out 1 of 3 rows (empty answer: 1)" in capsys.readouterr().err
+    for row, cause in [("Cost?,12,500", "3 cells"), ('"Cost?,12', "unexpected end")]:
+        with pytest.raises(DataError, match=f"line 3: {cause}"):
+            read(write(tmp_path, f"question,answer\nq,a\n{row}\n", "rows.csv"))
+
+
+def test_parquet(tmp_path, monkeypatch):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    path = str(tmp_path / "rows.parquet")
+    parquet.write_table(pyarrow.table({"question": ["a?", "b?"], "answer": ["x", "y"], "rewrite": ["c?", None]}), path)
+    assert [(example.answers, example.rewrite) for example in read(path)] == [(["x"], "c?"), (["y"], "")]
+    with pytest.raises(DataError, match=r"bad\.parquet"):
+        read(write(tmp_path, "not parquet at all", "bad.parquet"))
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(ImportError, match="pip install pyarrow"):
+        read(path)
+
+
+BAD_ROWS = {
+    "broken JSON": '{"question": "q", "answer": ',
+    "must be a JSON object": "[1]",
+    "no gold": '{"question": "q"}',
+    "question is empty": '{"question": " ", "answer": "a"}',
+    "must be text or a number": '{"question": "q", "answer": NaN}',
+    "taken by an earlier row": '{"id": 0, "question": "q", "answer": "a"}',
+    "not among the tools": '{"question": "q", "tools": [{"name": "f"}], "calls": [{"name": "g"}]}',
+    "'name' is missing": '{"question": "q", "tools": [{}], "calls": []}',
+    "under 'arguments'": '{"question": "q", "tools": [{"name": "f"}], "calls": [{"name": "f", "args": {"x": 1}}]}',
+    "unknown role": '{"messages": [{"role": "robot", "content": "q"}], "answer": "a"}',
+    "must end with the user": '{"messages": [{"role": "assistant", "content": "q"}], "answer": "a"}',
+    "exactly one of": '{"question": "q", "answer": "a", "demonstration": [{"search": "s", "answer": "a"}]}',
+    "gold does not have": '{"question": "q", "calls": [], "annotations": [{"call": 0, "parameter": "x"}]}',
+    "no known layout": '{"frage": "q"}',
+    "is a corpus": '{"title": "t", "text": "x"}',
+    "surrogates": '{"question": "\\ud83d", "answer": "a"}',
+    "the limit is 1,000,000": json.dumps({"question": "q" * 1_000_000, "answer": "a"}),
+    "nested more than 32": '{"question": "q", "answer": "a", "x": ' + "[" * 32 + "]" * 32 + "}",
+    "levels deep": "[" * 200_000,
+}
+
+
+@pytest.mark.parametrize("cause", BAD_ROWS)
+def test_bad_rows_name_the_file_the_line_and_the_cause(tmp_path, cause):
+    with pytest.raises(DataError, match=rf"^\S*rows\.jsonl, line 3: .*{cause}.*$"):
+        read(write(tmp_path, GOOD + "\n" + BAD_ROWS[cause] + "\n"))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("\n", "no rows"), ("[]", "no rows"), (GOOD.encode("utf-16"), "UTF-8"), (GOOD.replace('"a"', '""'), "left out")],
+)
+def test_bad_files(tmp_path, content, cause):
+    with pytest.raises(DataError, match=cause):
+        read(write(tmp_path, content))
+
+
+def test_a_run_with_its_own_reward_needs_no_gold(tmp_path):
+    examples = read(write(tmp_path, '{"question": "a", "budget": 3}\n{"question": "b", "answer": ""}'), need_gold=False)
+    assert [(example.answers, example.calls, example.extra) for example in examples] == [
+        ([], None, {"budget": 3}),
+        ([], None, {}),
+    ]
+
+
+NAMES = st.sampled_from([*sorted(own_layout.COLUMNS), "name", "arguments", "role", "content", "text", "function"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.sampled_from(["", "user", "geo.weather", "[", "[{}]", "#### 1"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(row=st.sampled_from(ROWS), name=NAMES, value=VALUES)
+def test_any_field_is_refused_or_survives_a_round_trip(tmp_path_factory, row, name, value):
+    folder = tmp_path_factory.getbasetemp()
+    try:
+        examples = read(write(folder, json.dumps(row | {name: value})))
+    except DataError as error:
+        assert "rows.jsonl" in str(error) and "\n" not in str(error)
+    else:
+        assert read(write(folder, "\n".join(map(own_layout.to_line, examples)))) == examples
+
+
+def test_a_file_on_the_hub_finds_its_answers_there(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    files = {
+        "v4/simple.json": {"id": "simple_0", "question": [[{"role": "user", "content": "q"}]], "function": [TOOL]},
+        "v4/possible_answer/simple.json": {"id": "simple_0", "ground_truth": [{"geo.weather": {"days": [2]}}]},
+    }
+
+    def download(repository, name, repo_type, revision):
+        assert (repository, repo_type, revision) == ("owner/set", "dataset", "v2")
+        if name not in files:
+            raise OSError("no route\nto the hub")
+        return write(tmp_path, json.dumps(files[name]), "blob")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert read("hf://datasets/owner/set@v2/v4/simple.json")[0].calls[0]["arguments"] == {"days": 2}
+    with pytest.raises(DataError, match="no route to the hub"):
+        read("hf://datasets/owner/set@v2/other.json")
+    with pytest.raises(DataError, match="OWNER/NAME/FILE"):
+        read("hf://datasets/owner/set")
+
+
+def test_predictions(tmp_path):
+    assert read_predictions(write(tmp_path, '{"id": 0, "output": "x"}\n{"id": "b", "output": ""}')) == {
+        "0": "x",
+        "b": "",
+    }
+    for row, cause in [
+        ('{"id": 1}', "needs 'output'"),
+        ('{"output": ""}', "'id'"),
+        ('{"id": "0", "output": ""}', "taken"),
+    ]:
+        with pytest.raises(DataError, match=f"line 2: .*{cause}"):
+            read_predictions(write(tmp_path, '{"id": 0, "output": "x"}\n' + row))
+
+
+def test_the_printed_examples_read_back_the_same(tmp_path, capsys):
+    path = write(tmp_path, "\n".join(LINES))
+    main([path])
+    assert read(write(tmp_path, capsys.readouterr().out, "printed.jsonl")) == read(path)
+
+
+def test_the_command_fails_in_one_line_and_loads_no_model_library(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "data", str(tmp_path / "absent.jsonl")]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    (error,) = [line for line in done.stderr.splitlines() if not line.startswith("import time:")]
+    assert done.returncode == 1 and "absent.jsonl" in error
+    assert " torch" not in done.stderr and " transformers" not in done.stderr
+
+
+def test_the_rows_in_the_manual_are_read(tmp_path):
+    blocks = (ROOT / "docs" / "data.md").read_text(encoding="utf-8").split("```json\n")[1:]
+    examples = read(write(tmp_path, "".join(block.partition("```")[0] for block in blocks)))
+    assert [step.search for step in examples[-1].demonstration] == ["Marrow Bridge opening year", None, None]

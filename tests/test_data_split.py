@@ -1,0 +1,49 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from data import DataError, Example, drop_seen, hold_out
+
+
+def example(*questions, id="0", dialogue=""):
+    return Example(id, [{"role": "user", "content": question} for question in questions], dialogue=dialogue)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(
+    rows=st.lists(st.tuples(st.integers(0, 30), st.sampled_from(["", "", "", "a", "b", "c"])), max_size=40),
+    size=st.integers(1, 10),
+    seed=st.integers(0, 5),
+)
+def test_no_question_or_dialogue_is_on_both_sides(rows, size, seed):
+    rows = [*rows, (100, ""), (101, "")]
+    examples = [example(f"Q {n}" if i % 2 else f"q{n}", id=str(i), dialogue=name) for i, (n, name) in enumerate(rows)]
+    train, held = hold_out(examples, size, seed)
+    assert 1 <= len(held) <= max(1, min(size, len(rows) // 5)) and len(train) + len(held) == len(rows)
+    for column in (0, 1):
+        assert {rows[int(e.id)][column] for e in train} & {rows[int(e.id)][column] for e in held} <= {""}
+    assert (train, held) == hold_out(examples, size, seed)
+
+
+def test_the_seed_chooses_the_split():
+    examples = [example(f"q{n}") for n in range(100)]
+    first, second = (hold_out(examples, 15, seed)[1] for seed in (0, 1))
+    assert len(first) == len(second) == 15 and first != second
+
+
+def test_the_rest_of_an_overlong_held_out_dialogue_is_not_trained_on(capsys):
+    train, held = hold_out([example(f"q{n}", dialogue="ab"[n % 2]) for n in range(10)], 50, 0)
+    assert (len(train), len(held)) == (5, 2) and train[0].dialogue != held[0].dialogue
+    assert "left out 3 rows" in capsys.readouterr().err
+
+
+def test_one_dialogue_cannot_be_split_even_if_it_has_no_name():
+    with pytest.raises(DataError, match="--eval-data"):
+        hold_out([example("Who?"), example("Who?", "Why?")], 1, 0)
+
+
+def test_drop_seen(capsys):
+    train = [example("What is 2 + 2?"), example("Who left?", "Why?")]
+    new = [example("What is 2 + 3?"), example("Who won?", "Why?")]
+    assert drop_seen([example("what is 2+2? "), *new, example("who left?", "why?")], train) == new
+    assert "dropped 2 of 4" in capsys.readouterr().err

@@ -4,6 +4,7 @@ python -m data FILE
 """
 
 import argparse
+import io
 import os
 import sys
 
@@ -16,6 +17,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("file", help="a path, or hf://datasets/OWNER/NAME/FILE")
     parser.add_argument("--no-gold", action="store_true", help="accept rows without gold, as a run with --reward does")
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, so that the output reads back
     try:
         for example in read(args.file, need_gold=not args.no_gold):
             print(to_line(example))

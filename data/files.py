@@ -147,7 +147,10 @@ def csv_rows(path: str, text: str, delimiter: str) -> list[tuple[str, Any]]:
                 if any(name and header.count(name) > 1 for name in header):
                     raise ValueError("the header names a column twice")
             elif len(cells) != len(header):
-                raise ValueError(f"{len(cells)} cells under the header {header!r:.80}; cells part at {delimiter!r}")
+                raise ValueError(
+                    f"{len(cells)} cells, but the header {header!r:.80} has {len(header)}; "
+                    f"separate cells with {delimiter!r}, and quote any cell that holds one"
+                )
             else:
                 rows.append((place, {name: cell for name, cell in zip(header, cells, strict=True) if name}))
 

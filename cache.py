@@ -1,0 +1,214 @@
+"""The KV cache and the decode step.
+
+`PrefixCache` holds keys and values for every node of a prefix tree. A new context reuses the longest prefix that is
+already there, be it a prompt, an earlier turn or another episode's, and only the rest is prefilled.
+
+`Batch` is the part of it that is being extended, laid out for speed in two levels. Rows come in tiles. A tile's
+rows share one prefix, which is read once for all of them, and each row has a suffix of its own:
+
+    tile 0   [ prefix ........ ]  [ row 0 suffix ...   ]
+                                  [ row 1 suffix ..... ]
+
+A step has fixed shapes and reads nothing back to the host, so on CUDA it is captured once and replayed as a graph.
+Shapes: L layers, K key-value heads, R query heads per key-value head, D head size, B = tiles * width rows.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model import Decoder, head_size
+from tree import Tree, TreeAttention, round_up
+
+
+class PrefixCache:
+    def __init__(self, model: Decoder) -> None:
+        self.model, self.tree = model, Tree()
+        shape = (model.config.num_hidden_layers, model.config.num_key_value_heads, 0, head_size(model.config))
+        self.keys = torch.empty(shape, dtype=model.key_dtype, device=model.device)  # (L, K, capacity, D)
+        self.values = torch.empty(shape, dtype=model.dtype, device=model.device)
+
+    def reserve(self, used: int) -> None:
+        """Make room for the tree as it is now, keeping the first `used` nodes."""
+        if len(self.tree) > self.keys.shape[2]:
+            layers, heads, _, size = self.keys.shape
+            shape = (layers, heads, len(self.tree) * 3 // 2, size)
+            keys, values = self.keys.new_empty(shape), self.values.new_empty(shape)
+            keys[:, :, :used], values[:, :, :used] = self.keys[:, :, :used], self.values[:, :, :used]
+            self.keys, self.values = keys, values
+
+    def prefill(self, sequences: list[list[int]], chunk: int) -> list[np.ndarray]:
+        """Compute whatever is missing of these sequences, `chunk` nodes at a time, and return their nodes."""
+        known = len(self.tree)
+        paths = [self.tree.add(sequence) for sequence in sequences]
+        self.reserve(known)
+        for start in range(known, len(self.tree), chunk):
+            self.compute(range(start, min(start + chunk, len(self.tree))))
+        return paths
+
+    def compute(self, nodes: range) -> None:
+        attention = TreeAttention(self.tree, nodes, self.model.device)
+
+        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            self.keys[layer, :, nodes.start : nodes.stop] = keys[:, : len(nodes)]
+            self.values[layer, :, nodes.start : nodes.stop] = values[:, : len(nodes)]
+            return attention(layer, queries, self.keys[layer], self.values[layer])
+
+        self.model(attention.ids, attention.positions, attend)
+
+    def keep(self, sequences: dict[int, tuple[list[int], int]], batch: "Batch") -> None:
+        """Take over what a batch has computed. Each row maps to its sequence and the suffix slot where that ends."""
+        known, slots = len(self.tree), []
+        for row, (sequence, end) in sequences.items():
+            before = len(self.tree)
+            self.tree.add(sequence)
+            end += row * batch.shape.suffix
+            slots += range(end - (len(self.tree) - before), end)
+        self.reserve(known)
+        index = torch.tensor(slots, dtype=torch.long, device=self.model.device)
+        for cache, suffix in ((self.keys, batch.suffix_keys), (self.values, batch.suffix_values)):
+            cache[:, :, known : len(self.tree)] = suffix.view(*cache.shape[:2], -1, cache.shape[3])[:, :, index]
+
+
+class Shape(NamedTuple):
+    tiles: int
+    width: int  # rows in a tile
+    prefix: int  # slots in a tile's prefix
+    suffix: int  # slots in a row's suffix: what it had of its own, then one per step
+    steps: int
+
+    @property
+    def slots(self) -> int:
+        return self.tiles * (self.prefix + self.width * self.suffix)
+
+
+class Tile(NamedTuple):
+    members: list[int]  # indices into the list of paths
+    shared: int  # how many nodes their paths have in common
+
+
+def plan(paths: list[np.ndarray], groups: list[int], steps: int, coarse: bool) -> tuple[Shape, list[Tile]]:
+    """Lay rows out in tiles of one group each. `coarse` rounds the shape up far, so that few graphs are needed."""
+    members: dict[int, list[int]] = {}
+    for index, group in enumerate(groups):
+        members.setdefault(group, []).append(index)
+    prefix_cost = 0.5 + max(map(len, paths)) / 512  # reading one more prefix costs about as much as this many rows
+
+    def cost(width: int) -> float:
+        return sum(math.ceil(len(rows) / width) for rows in members.values()) * (width + prefix_cost)
+
+    widest = max(map(len, members.values()))
+    width = min([2**n for n in range(widest.bit_length() + 1)] if coarse else range(1, widest + 1), key=cost)
+    tiles = []
+    for rows in members.values():
+        for start in range(0, len(rows), width):
+            first, *others = (paths[row] for row in rows[start : start + width])
+            shared = min((int((first[: len(path)] == path[: len(first)]).sum()) for path in others), default=len(first))
+            tiles.append(Tile(rows[start : start + width], shared))
+    own = max(len(paths[row]) - tile.shared for tile in tiles for row in tile.members)
+    step = 128 if coarse else 16
+    count = round_up(len(tiles), max(1, 2 ** len(tiles).bit_length() // 4)) if coarse else len(tiles)
+    prefix = round_up(max(1, *(tile.shared for tile in tiles)), step)
+    return Shape(count, width, prefix, round_up(own + steps, step), steps), tiles
+
+
+class Batch:
+    """The buffers of one shape, and the decode step on them. Batches of all shapes share the two flat buffers."""
+
+    def __init__(self, model: Decoder, vocabulary: int, shape: Shape, keys: Tensor, values: Tensor) -> None:
+        self.model, self.vocabulary, self.shape = model, vocabulary, shape
+        rows, device = shape.tiles * shape.width, model.device
+        layers, heads, size = model.config.num_hidden_layers, model.config.num_key_value_heads, head_size(model.config)
+
+        def two_levels(flat: Tensor) -> tuple[Tensor, Tensor]:
+            prefix_end, end = (layers * heads * size * slots for slots in (shape.tiles * shape.prefix, shape.slots))
+            prefix = flat[:prefix_end].view(layers, heads * shape.tiles, shape.prefix, size)
+            return prefix, flat[prefix_end:end].view(layers, heads * rows, shape.suffix, size)
+
+        self.prefix_keys, self.suffix_keys = two_levels(keys)
+        self.prefix_values, self.suffix_values = two_levels(values)
+        # Added to the attention scores: 0 on a filled slot, -inf on an empty one.
+        self.bias = torch.empty(rows, 1, shape.prefix + shape.suffix, dtype=model.key_dtype, device=device)
+        self.tokens = torch.zeros(rows, dtype=torch.long, device=device)
+        self.positions = torch.zeros(rows, dtype=torch.long, device=device)
+        self.taken = torch.zeros(1, dtype=torch.long, device=device)  # steps so far
+        self.slot = torch.zeros(1, dtype=torch.long, device=device)  # the suffix slot that the next step fills
+        self.uniforms = torch.zeros(shape.steps, rows, device=device)
+        self.sampled = torch.zeros(shape.steps, rows, dtype=torch.long, device=device)
+        self.logprobs = torch.zeros(shape.steps, rows, device=device)
+        self.graphs: dict[float, torch.cuda.CUDAGraph] = {}
+
+    def load(self, cache: PrefixCache, tiles: list[Tile], paths: list[np.ndarray], tokens: list[int]) -> list[int]:
+        """Copy in each path's keys and values, and the token that follows it. Returns the row of each path."""
+        shape, first_free = self.shape, self.shape.suffix - self.shape.steps
+        prefixes = np.full((shape.tiles, shape.prefix), -1)
+        suffixes = np.full((shape.tiles * shape.width, shape.suffix), -1)
+        rows = [0] * len(paths)
+        for number, tile in enumerate(tiles):
+            prefixes[number, : tile.shared] = paths[tile.members[0]][: tile.shared]
+            for row, member in enumerate(tile.members, start=number * shape.width):
+                suffixes[row, : len(paths[member]) - tile.shared] = paths[member][tile.shared :]
+                rows[member] = row
+        layers, heads, capacity, size = cache.keys.shape
+        first_rows = torch.arange(layers * heads, device=self.model.device)[:, None] * capacity
+        for nodes, keys, values in (
+            (prefixes, self.prefix_keys, self.prefix_values),
+            (suffixes, self.suffix_keys, self.suffix_values),
+        ):  # an empty slot gets node 0, so that it holds finite numbers
+            index = (first_rows + torch.from_numpy(nodes.clip(min=0).ravel()).to(self.model.device)).flatten()
+            torch.index_select(cache.keys.view(-1, size), 0, index, out=keys.view(-1, size))
+            torch.index_select(cache.values.view(-1, size), 0, index, out=values.view(-1, size))
+        filled = np.concatenate([prefixes.repeat(shape.width, axis=0), suffixes], axis=1) >= 0
+        self.bias[:, 0] = torch.from_numpy(filled).float().log()
+        self.tokens[rows] = torch.tensor(tokens, device=self.model.device)
+        self.positions.copy_(torch.from_numpy(filled.sum(axis=1)))
+        self.taken.zero_()
+        self.slot.fill_(first_free)
+        return rows
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """One softmax over the tile's prefix and the row's suffix. Queries are (K, B, R, D)."""
+        heads, rows, repeats, size = queries.shape
+        suffix_keys, suffix_values = self.suffix_keys[layer], self.suffix_values[layer]  # (K * B, suffix, D)
+        suffix_keys.index_copy_(1, self.slot, keys.reshape(-1, 1, size))
+        suffix_values.index_copy_(1, self.slot, values.reshape(-1, 1, size))
+        by_row = queries.reshape(heads * rows, repeats, size)
+        by_tile = by_row.view(heads * self.shape.tiles, -1, size)  # (K * tiles, width * R, D)
+        prefix_scores = torch.bmm(by_tile, self.prefix_keys[layer].mT).view(heads * rows, repeats, -1)
+        scores = torch.cat([prefix_scores, torch.bmm(by_row, suffix_keys.mT)], dim=2)
+        weights = scores.view(heads, rows, repeats, -1).add_(self.bias).softmax(dim=3).to(values.dtype)
+        on_prefix, on_suffix = weights.flatten(0, 1).split([self.shape.prefix, self.shape.suffix], dim=2)
+        from_prefix = torch.bmm(on_prefix.reshape(*by_tile.shape[:2], -1), self.prefix_values[layer])
+        return torch.bmm(on_suffix, suffix_values).add_(from_prefix.view_as(by_row)).view_as(queries)
+
+    def step(self, temperature: float) -> None:
+        """Feed each row its token and draw the next. Temperature 0 takes the likeliest."""
+        self.bias.index_fill_(2, self.slot + self.shape.prefix, 0.0)
+        hidden = self.model(self.tokens, self.positions, self.attend)
+        logits = self.model.head(hidden)[:, : self.vocabulary].float()  # (B, V)
+        probabilities = (logits / (temperature or 1.0)).softmax(dim=1)
+        if temperature == 0:
+            tokens = probabilities.max(dim=1, keepdim=True).indices
+        else:  # invert the cumulative distribution: many times faster than torch.multinomial
+            cumulative = probabilities.cumsum(dim=1)
+            thresholds = self.uniforms.index_select(0, self.taken).view(-1, 1) * cumulative[:, -1:]
+            tokens = torch.searchsorted(cumulative, thresholds, right=True).clamp(max=self.vocabulary - 1)
+        self.sampled.index_copy_(0, self.taken, tokens.T)
+        self.logprobs.index_copy_(0, self.taken, probabilities.gather(1, tokens).log().T)
+        self.tokens.copy_(tokens.squeeze(1))
+        self.positions += 1
+        self.taken += 1
+        self.slot += 1
+
+    def replay(self, temperature: float, pool: tuple[int, int]) -> None:
+        """`step` from a CUDA graph. The first call runs it for real, which warms it up, and then records it."""
+        if temperature in self.graphs:
+            self.graphs[temperature].replay()
+            return
+        self.step(temperature)
+        self.graphs[temperature] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graphs[temperature], pool=pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+            self.step(temperature)

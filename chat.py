@@ -1,0 +1,90 @@
+"""Text to ids and back: the model's tokenizer and chat template, with text kept apart from control tokens."""
+
+import bisect
+import re
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+from transformers import AutoTokenizer, GenerationConfig
+
+Messages = list[dict[str, str]]
+
+
+class Chat:
+    def __init__(self, folder: Path) -> None:
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        if not self.tokenizer.chat_template:
+            raise ValueError(f"{folder} has no chat template: use an instruct model, or add a chat_template.jinja")
+        self.backend = self.tokenizer.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.vocabulary = max(self.tokenizer.get_vocab().values()) + 1  # a model may have more output rows than this
+        has_generation_config = (folder / "generation_config.json").exists()
+        self.generation = GenerationConfig.from_pretrained(folder) if has_generation_config else GenerationConfig()
+        control = {token.content: id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        self.control = re.compile("|".join(map(re.escape, control)) or "(?!)")
+
+        # What the template writes after an assistant's text: the token that ends its turn, then the next turn.
+        dialogue = [("user", "a"), ("assistant", "<<reply>>"), ("user", "<<text>>")]
+        rendered = self.render([{"role": role, "content": content} for role, content in dialogue])
+        after_reply = rendered.partition("<<reply>>")[2]
+        closer = self.control.search(after_reply.partition("<<text>>")[0])
+        self.end = control[closer[0]] if closer else self.tokenizer.eos_token_id
+        self.next_turn = after_reply[closer.end() :] if closer else after_reply
+        listed = self.generation.eos_token_id
+        self.ends = {self.end, self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {
+            None
+        }
+
+        self.piece = cache(lambda token: self.decode([token]))
+        self.encode_trusted = lru_cache(4096)(lambda text: self.backend.encode(text, add_special_tokens=False).ids)
+
+    def render(self, messages: Messages) -> str:
+        # Llama 3's template would write today's date, and a resumed run would see other prompts.
+        options = {"tokenize": False, "add_generation_prompt": True, "date_string": "26 Jul 2024"}
+        return self.tokenizer.apply_chat_template(messages, **options)
+
+    def escape(self, text: str) -> str:
+        """Put a space into anything that spells a control token, so that it is read as the text it is."""
+        return self.control.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+
+    def prompt(self, messages: Messages) -> list[int]:
+        """The ids of a dialogue, up to where the assistant speaks. The template alone decides about BOS."""
+        escaped = [{"role": message["role"], "content": self.escape(message["content"])} for message in messages]
+        return self.encode_trusted(self.render(escaped))
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of plain text, such as a tool's output."""
+        return self.encode_trusted(self.escape(text))
+
+    def user_turn(self, text: str) -> list[int]:
+        """The ids that follow the assistant's end token when the user replies with `text`."""
+        return self.encode_trusted(self.next_turn.replace("<<text>>", self.escape(text)))
+
+    def decode(self, ids: list[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        """The text of each token. A character that is spread over tokens goes to the last of them."""
+        stream = DecodeStream(skip_special_tokens=False)
+        return [stream.step(self.backend, token) or "" for token in ids]
+
+    def token_at(self, ids: list[int], character: int) -> int:
+        """The index of the token that holds this character of `decode(ids)`."""
+        return bisect.bisect_right(range(1, len(ids) + 1), character, key=lambda end: len(self.decode(ids[:end])))
+
+    def reached(self, ids: list[int], stops: tuple[str, ...]) -> bool:
+        """Whether the last of the sampled ids completes a stop string, however that is spread over tokens."""
+        piece = self.piece(ids[-1])
+        for stop in stops:
+            could_complete = stop[-1] in piece or not stop.isascii()
+            if could_complete and stop in self.decode(ids[-len(stop.encode()) :]):
+                return True
+        return False
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        self.generation.eos_token_id = sorted(self.ends)
+        self.generation.save_pretrained(folder)

@@ -1,0 +1,150 @@
+"""Score a model, or a file of its outputs, by file and category.
+
+    python evaluate.py --method r2if --model runs/r2if/model
+    python evaluate.py --method eapo --data gsm8k.jsonl hotpotqa.json --model runs/eapo/model
+    python evaluate.py --method r2if --data BFCL_v4_multiple.json --predictions outputs.jsonl
+
+Decoding is greedy. The scores go to eval.json, and each example's to scores.jsonl.
+"""
+
+from settings import Parser, run_command
+
+parser = Parser(__doc__)
+parser.add_argument("--predictions", metavar="FILE.jsonl", help='score rows of {"id", "output"} in place of a model')
+if __name__ == "__main__":
+    parser.read()  # --help and mistyped flags are answered before PyTorch loads
+
+import argparse
+import json
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tqdm import tqdm
+
+import data
+import plugins
+from calibration import wilson_interval
+from data import DataError, Dataset, Example
+from episode import Episode, Turn
+from inputs import Inputs, check_tools, corpus_for, find_model, load_dataset, open_run, read_inputs
+from parallel import World
+from records import claim_folder, print_table, write_json
+from run import Metrics, Run, Task, grade, means
+
+CHUNK = 256  # examples between updates of the progress bar
+TOOL_OUTPUT = re.compile(r"<(result|information|tool_response)>.*?</\1>", re.DOTALL)
+
+
+def play_held_out(run: Run, examples: list[Example]) -> list[Episode]:
+    """One greedy episode for each example, graded and measured."""
+    run.seed("evaluation")
+    episodes: list[Episode] = []
+    size = CHUNK * run.world.size
+    with tqdm(total=len(examples), desc="evaluating", leave=False, disable=None if run.world.leader else True) as bar:
+        for start in range(0, len(examples), size):
+            groups = [run.start(example, ["free"]) for example in run.world.share(examples[start : start + size])]
+            run.play(groups, temperature=0.0)
+            episodes += [group[0] for group in groups]
+            bar.update(len(examples[start : start + size]))
+    if run.task.measure:
+        run.task.measure(run, episodes)
+    for episode in episodes:
+        episode.metrics |= {"tool_calls": len(episode.tool_results), "tokens": episode.sampled_tokens}
+        episode.metrics["cut_off"] = float(episode.cut_off)
+    return [group[0] for group in run.gather([[episode] for episode in episodes])]
+
+
+def summary(episodes: list[Episode]) -> Metrics:
+    right = sum(episode.correct for episode in episodes)
+    return {
+        "accuracy": right / len(episodes),
+        "interval": wilson_interval(right, len(episodes)),
+        "count": len(episodes),
+        "score": fmean(episode.outcome for episode in episodes),
+    } | means([episode.metrics for episode in episodes])
+
+
+def summarise(task: Task, episodes: list[Episode]) -> Metrics:
+    """The scores of all the episodes, and of each category's."""
+    scores = summary(episodes) | (task.summarise(episodes) if task.summarise else {})
+    categories = sorted({episode.example.category for episode in episodes} - {""})
+    by_category = {name: summary([e for e in episodes if e.example.category == name]) for name in categories}
+    return scores | {"categories": by_category}
+
+
+def grade_predictions(inputs: Inputs, examples: list[Example], path: str) -> list[Episode]:
+    """An example with no prediction is wrong. Tool output that was left in a prediction is not graded."""
+    outputs, ids = data.read_predictions(path), Counter(example.id for example in examples)
+    if repeated := [id_ for id_, count in ids.items() if count > 1]:
+        raise DataError(f"the id {repeated[0]!r} is in more than one data file: score one file at a time")
+    if not outputs.keys() & ids.keys():
+        raise DataError(f"no id in {path} is in the data, whose first id is {examples[0].id!r}")
+    if missing := len(ids.keys() - outputs.keys()):
+        print(f"{missing} of {len(ids)} examples have no prediction, and count as wrong", file=sys.stderr)
+    if unknown := len(outputs.keys() - ids.keys()):
+        print(f"{unknown} predictions have an id that is not in the data, and are ignored", file=sys.stderr)
+    score = plugins.load_function(inputs.settings.reward) if inputs.settings.reward else None
+    episodes = []
+    for example in examples:
+        output = outputs.get(example.id, "")
+        texts = TOOL_OUTPUT.split(output)[::2] if inputs.task.name != "r2if" else [output]
+        episodes.append(Episode(example, turns=[Turn([], text=text, stop="end") for text in texts]))
+        grade(inputs.settings, inputs.task, episodes[-1], score)
+    return episodes
+
+
+def main(flags: argparse.Namespace, given: dict[str, Any]) -> None:
+    if not flags.predictions and given.get("model", "pocket") == "pocket":
+        raise ValueError("give --model, such as a run's model/ folder, or --predictions FILE.jsonl")
+    # With a run's config.yaml as --config, --data names the files to score, not those it was trained on.
+    sizes = {"eval_size": int(flags.eval_size or 0), "ace_examples": int(flags.ace_examples or 0), "lora_rank": 0}
+    paths = tuple(flags.data or ()) + tuple(flags.eval_data or ())
+    inputs = read_inputs(given | ({"data": paths, "eval_data": ()} | sizes if paths else {"lora_rank": 0}))
+    if paths:
+        files = {path: examples[: inputs.settings.eval_size or None] for path, examples in inputs.files.items()}
+        dataset = Dataset([], [example for examples in files.values() for example in examples], corpus_for(inputs))
+    else:
+        dataset = load_dataset(inputs)
+        files, dataset.train = {"held-out": dataset.held_out}, []
+    if flags.out and (flags.out / "config.yaml").exists():
+        raise FileExistsError(f"{flags.out} holds a training run, whose eval.json would be lost: choose another --out")
+
+    world = World(inputs.settings.device)
+    if flags.predictions:
+        episodes = grade_predictions(inputs, dataset.held_out, flags.predictions)
+    else:
+        check_tools(inputs, dataset)
+        run = open_run(inputs, dataset, find_model(inputs.settings.model), world)
+        episodes = play_held_out(run, dataset.held_out)
+    if world.leader:
+        report(inputs.task, files, episodes, flags.out or claim_folder(Path("runs/eval")))
+    world.close()
+
+
+def report(task: Task, files: dict[str, list[Example]], episodes: list[Episode], out: Path) -> None:
+    file_of = {id(example): path for path, examples in files.items() for example in examples}
+    by_file = {path: [e for e in episodes if file_of.get(id(e.example)) == path] for path in files}
+    scores = summarise(task, episodes)
+    scores["files"] = {path: summarise(task, chosen) for path, chosen in by_file.items() if chosen}
+    out.mkdir(parents=True, exist_ok=True)
+    write_json(out / "eval.json", {"final": scores})
+    with (out / "scores.jsonl").open("w", encoding="utf-8") as file:
+        for path, chosen in by_file.items():
+            for e in chosen:
+                row = {"id": e.example.id, "correct": e.correct, "score": e.outcome, "file": path, "output": e.output}
+                print(json.dumps(row), file=file)
+    rows = {}
+    for path, of_file in scores["files"].items():
+        rows[path] = of_file
+        if len(of_file["categories"]) > 1:
+            rows |= {f"{Path(path).name}: {name}": values for name, values in of_file["categories"].items()}
+    print_table(rows | ({"all": scores} if len(files) > 1 else {}))
+    print(f"written to {out}")
+
+
+if __name__ == "__main__":
+    run_command(parser, main)

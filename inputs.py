@@ -1,0 +1,166 @@
+"""From what the user gave to a `Run`. The data is read and checked first, so that bad input stops before any model loads."""
+
+import random
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import data
+import plugins
+import sandbox
+from data import DataError, Dataset, Example
+from episode import Episode
+from methods import TASKS, load_method
+from model import model_folder, read_config
+from parallel import World
+from pocket import write_pocket_model
+from run import Method, Run, Task
+from settings import Settings, layered
+from tools import Toolbox, run_python
+
+POCKET_TEXT_EXAMPLES = 2000
+
+
+@dataclass
+class Inputs:
+    settings: Settings
+    method: Method
+    task: Task
+    files: dict[str, list[Example]]  # the examples of each of --data and --eval-data
+
+    def examples(self, paths: tuple[str, ...]) -> list[Example]:
+        return [example for path in dict.fromkeys(paths) for example in self.files[path]]
+
+
+def read_inputs(given: dict[str, Any]) -> Inputs:
+    method = load_method(given.get("method", Settings.method))
+    paths = dict.fromkeys([*given.get("data", ()), *given.get("eval_data", ())])
+    files = {path: data.read(path, need_gold=not given.get("reward")) for path in paths}
+    task = choose_task(given, method, [example for examples in files.values() for example in examples])
+    settings = layered(given, task.name)
+    if settings.reward:
+        plugins.load_function(settings.reward)
+    schemas = Toolbox(settings.tools).schemas if settings.tools else None
+    for path, examples in files.items():
+        for example in examples:
+            if reason := task.unsuited(settings, example):
+                raise DataError(f"{path}, example {example.id}: does not suit the task {task.name}: {reason}")
+            example.tools = schemas or example.tools
+    if not settings.data and task.generate is None:
+        raise ValueError(f"the task {task.name} has no built-in data: give --data FILE")
+    return Inputs(settings, method, task, files)
+
+
+def choose_task(given: dict[str, Any], method: Method, examples: list[Example]) -> Task:
+    """A paper's method has its own task. A baseline takes `--task`, or else the one that fits the data."""
+    name = given.get("task") or (method.task and method.task.name)
+    if not name:
+        if given.get("tools"):
+            name = "tools"
+        elif not examples or examples[0].tools:
+            name = "r2if"
+        else:
+            name = "chatr1" if any(example.rewrite or example.dialogue for example in examples) else "eapo"
+    if method.task and name != method.task.name:
+        raise ValueError(
+            f"--task {name} is for a baseline such as grpo: this method has its own task, {method.task.name}"
+        )
+    if not method.task and name not in TASKS:
+        raise ValueError(f"there is no task {name!r}: choose one of {', '.join(TASKS)}")
+    task = method.task or TASKS[name]
+    if (task.name in TASKS and given.get("tools") and task.name != "tools") or (
+        task.name == "tools" and not given.get("tools")
+    ):
+        raise ValueError(
+            "--tools FILE.py and the task `tools` go together: use them with grpo, ppo, sft or your own method"
+        )
+    return task
+
+
+def corpus_for(inputs: Inputs) -> list[data.Passage]:
+    if inputs.settings.corpus:
+        return data.read_corpus(inputs.settings.corpus)
+    return data.own_corpus(inputs.examples(tuple(inputs.files)))
+
+
+def load_dataset(inputs: Inputs) -> Dataset:
+    """The training examples, held-out examples that share no question with them, and the corpus."""
+    settings = inputs.settings
+    if settings.data:
+        dataset = Dataset(inputs.examples(settings.data), [], corpus_for(inputs))
+    else:
+        assert inputs.task.generate is not None
+        dataset = inputs.task.generate(settings.data_seed)
+        dataset.corpus += corpus_for(inputs)
+    if settings.eval_data:
+        dataset.held_out = data.drop_seen(inputs.examples(settings.eval_data), dataset.train)
+        if not dataset.held_out:
+            raise DataError("every question of --eval-data is also in the training data")
+    elif settings.data:
+        size = settings.eval_size or len(dataset.train)
+        dataset.train, dataset.held_out = data.hold_out(dataset.train, size, settings.data_seed)
+    if settings.data or settings.eval_data:  # files are often sorted, and any first part should be a fair sample
+        random.Random(settings.data_seed).shuffle(dataset.held_out)
+    dataset.held_out = dataset.held_out[: settings.eval_size or None]
+    return dataset
+
+
+def check_tools(inputs: Inputs, dataset: Dataset) -> None:
+    """Make sure that the task's tools work, and record which sandbox it is."""
+    settings, uses = inputs.settings, inputs.task.uses
+    if "search" in uses and not dataset.corpus and "://" not in settings.retriever:
+        if "python" not in uses:
+            raise DataError("there is nothing to search: give --corpus FILE, or a server's URL as --retriever")
+        print("there is no corpus, so searches will find nothing; --corpus FILE gives one", file=sys.stderr)
+    if "python" in uses:
+        run_python("")
+        settings.sandbox = sandbox.backend()
+        print(f"the model's code runs in the {settings.sandbox} sandbox", file=sys.stderr)
+
+
+def find_model(name: str) -> Path:
+    folder = model_folder(name)
+    read_config(folder)
+    return folder
+
+
+def write_pocket(folder: Path, inputs: Inputs, dataset: Dataset) -> None:
+    """A pocket model whose tokenizer has seen training prompts, demonstrations and passages."""
+    rng, texts = random.Random(0), ["system user assistant <result></result>"]
+    for example in rng.sample(dataset.train, min(len(dataset.train), POCKET_TEXT_EXAMPLES)):
+        mode, script = inputs.task.script(inputs.settings, example, rng)
+        texts += [message["content"] for message in inputs.task.prompt(Episode(example, mode))] + script
+    passages = rng.sample(dataset.corpus, min(len(dataset.corpus), POCKET_TEXT_EXAMPLES))
+    write_pocket_model(
+        folder, texts + [f"{passage.title}: {passage.text}" for passage in passages], inputs.settings.seed
+    )
+
+
+def fitting(run: Run, examples: list[Example], what: str) -> list[Example]:
+    """The examples whose prompt leaves room for a turn. The others are counted aloud, never cut."""
+    settings = run.settings
+    limit = settings.max_context - min(settings.max_new_tokens, settings.max_context // 2)
+    margin = len(run.chat.prompt([{"role": "system", "content": ""}, {"role": "user", "content": ""}]))
+
+    def fits(example: Example) -> bool:
+        messages = run.task.prompt(Episode(example))
+        most = sum(len(message["content"].encode()) + margin for message in messages)  # a token is at least a byte
+        return most <= limit or len(run.chat.prompt(messages)) <= limit
+
+    kept = list(filter(fits, examples))
+    problem = f"their prompts are over {limit} tokens (--max-context less room for a turn)"
+    if examples and not kept:
+        raise DataError(f"none of the {what} examples can be used: {problem}")
+    if len(kept) < len(examples):
+        print(f"left out {len(examples) - len(kept)} of {len(examples)} {what} examples: {problem}", file=sys.stderr)
+    return kept
+
+
+def open_run(inputs: Inputs, dataset: Dataset, folder: Path, world: World) -> Run:
+    run = Run(inputs.settings, inputs.method, inputs.task, dataset, folder, world)
+    dataset.train, dataset.held_out = (
+        fitting(run, dataset.train, "training"),
+        fitting(run, dataset.held_out, "held-out"),
+    )
+    return run

@@ -1,0 +1,136 @@
+"""ChatR1 (arXiv:2510.13312): search inside a conversation, and its baseline Search-R1 (arXiv:2503.09516).
+
+The model thinks, searches and answers. ChatR1 adds to the answer's F1 a reward for a query that resembles the
+self-contained rewrite of the user's question, and trains by PPO with a critic of its own. Search-R1 has the same
+turns on a single question, and rewards an exact match.
+"""
+
+import random
+import re
+from dataclasses import replace
+
+import rewards
+from chat import Messages
+from data import Dataset, Example
+from data.builtin import dialogues, questions
+from episode import Episode, Game, Group, Mode, Sample, UseTool
+from run import Method, Run, Task
+from settings import Settings
+
+from .common import credit_outcomes, episodes_of, grade_answer, needs_answer, with_system
+
+INSTRUCTIONS = (
+    "Answer the last question. Think in <think></think>. You may use <search>query</search>; "
+    "passages come in <information></information>. End with <answer>...</answer>."
+)
+NO_ACTION = "\nThat was neither a search nor an answer. Try again.\n"
+
+
+# The task
+
+
+def prompt(episode: Episode) -> Messages:
+    return with_system(INSTRUCTIONS, episode.example)
+
+
+def play(run: Run, episode: Episode) -> Game:
+    """`max_calls` rounds, then a last turn whose search never runs. A turn with no action uses up a round."""
+    context = episode.prompt
+    for rounds_left in range(run.settings.max_calls, -1, -1):
+        turn = yield Sample(context, stops=("</search>", "</answer>"))
+        query = rewards.last_tagged(turn.text, "search")
+        answered = rewards.last_tagged(turn.text, "answer") is not None
+        turn.kind = "answer" if answered else "malformed" if query is None else "search"
+        if answered or not rounds_left:
+            return
+        reply = NO_ACTION
+        if query is not None:
+            result = yield UseTool(run.search, query)
+            reply = f"\n<information>\n{result.output}\n</information>\n"
+        context = context + (turn.ids[:-1] if turn.stop == "end" else turn.ids) + run.chat.encode(reply)
+
+
+def queries(episode: Episode) -> list[str]:
+    """The queries that were run; or, in a file of predictions, those that were written."""
+    if episode.prompt:
+        return [result.input for result in episode.tool_results]
+    return re.findall(r"<search>(.*?)</search>", episode.output, re.DOTALL)
+
+
+def grade(settings: Settings, episode: Episode) -> None:
+    example = episode.example
+    _, episode.outcome = grade_answer(episode, rewards.last_tagged(episode.turns[-1].text, "answer"))
+    episode.correct = episode.outcome >= settings.correct_f1
+    if example.rewrite:
+        episode.metrics["query_f1"] = rewards.intent_reward(queries(episode), example.rewrite)
+        episode.details |= {"rewrite": example.rewrite, "queries": queries(episode)}
+    if example.gold_passages and episode.prompt:
+        ranks = [rewards.reciprocal_rank(list(r.passages), example.gold_passages) for r in episode.tool_results]
+        episode.metrics["mrr"] = max(ranks, default=0.0)
+
+
+def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:
+    texts = []
+    for step in example.demonstration:
+        tag, body = ("search", step.search) if step.answer is None else ("answer", step.answer)
+        if body is None or len(texts) > settings.max_calls:
+            return "free", []
+        texts.append(f"<think>{step.think}</think>\n<{tag}> {body} </{tag}>")
+    return "free", texts
+
+
+def measure_bertscore(run: Run, episodes: list[Episode]) -> None:
+    add_bertscore(run.settings, episodes)
+
+
+def add_bertscore(settings: Settings, episodes: list[Episode]) -> None:
+    episodes = [episode for episode in episodes if episode.example.answers]
+    if not settings.bertscore or not episodes:
+        return
+    try:
+        import bert_score
+    except ImportError as error:
+        raise ImportError("--bertscore needs: pip install bert-score") from error
+    answered = [episode for episode in episodes if episode.answer]
+    answers, golds = [episode.answer for episode in answered], [episode.example.answers for episode in answered]
+    scores = bert_score.score(answers, golds, model_type=settings.bertscore)[2].tolist() if answered else []
+    for episode in episodes:
+        episode.metrics["bertscore"] = scores[answered.index(episode)] if episode.answer else 0.0
+
+
+# ChatR1
+
+
+def credit(run: Run, groups: list[Group]) -> None:
+    """R = F1(answer, gold) + alpha * intent, and 0 with no answer."""
+    for episode in episodes_of(groups):
+        retrieved = [list(result.passages) for result in episode.tool_results]
+        intent = {
+            "f1": episode.metrics.get("query_f1", 0.0),
+            "hit": rewards.hit_reward(retrieved, episode.example.gold_passages),
+            "none": 0.0,
+        }[run.settings.intent]
+        episode.parts |= {"answer": episode.outcome, "intent": intent}
+        graded = episode.answer is not None or run.settings.reward
+        episode.reward = rewards.chatr1_reward(episode.outcome if graded else None, intent, run.settings.alpha)
+    credit_outcomes(run, groups)
+
+
+# Search-R1
+
+
+def grade_exactly(settings: Settings, episode: Episode) -> None:
+    grade(settings, episode)
+    episode.correct, episode.outcome = bool(episode.metrics["em"]), episode.metrics["em"]
+
+
+def fact_questions(seed: int) -> Dataset:
+    """The built-in questions without the sums, for which there is no tool here."""
+    dataset = questions.generate(seed)
+    train, held_out = ([e for e in split if e.grader == "qa"] for split in (dataset.train, dataset.held_out))
+    return Dataset(train, held_out, dataset.corpus)
+
+
+TASK = Task("chatr1", prompt, play, grade, script, needs_answer, dialogues.generate, ("search",), measure_bertscore)
+METHOD = Method(credit, TASK)
+SEARCHR1_TASK = replace(TASK, name="searchr1", grade=grade_exactly, generate=fact_questions)

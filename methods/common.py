@@ -1,0 +1,94 @@
+"""What the methods share: turning rewards into advantages, and prompting and grading a question."""
+
+from importlib.util import find_spec
+
+import torch
+
+import rewards
+from advantages import gae, grpo_advantages, whiten
+from chat import Messages
+from data import Example
+from episode import Episode, Group, Turn
+from run import Run
+from settings import Settings
+
+
+def episodes_of(groups: list[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group]
+
+
+def turns_of(episodes: list[Episode]) -> list[Turn]:
+    return [turn for episode in episodes for turn in episode.turns]
+
+
+def credit_outcomes(run: Run, groups: list[Group]) -> None:
+    """Give every sampled token its advantage from its episode's `reward`, by the run's estimator."""
+    if run.settings.estimator != "grpo":
+        return credit_tokens(run, episodes_of(groups))
+    for group in groups:
+        group_rewards = torch.tensor([episode.reward for episode in group], dtype=torch.float64)  # (G,)
+        advantages = grpo_advantages(group_rewards, run.settings.divide_by_std)
+        for episode, advantage in zip(group, advantages.tolist(), strict=True):
+            for turn in episode.turns:
+                turn.advantages = torch.full((len(turn.ids),), advantage)
+
+
+def credit_tokens(run: Run, episodes: list[Episode]) -> None:
+    """PPO's GAE over each episode's sampled tokens, whitened over the batch. Tool output takes no part.
+
+    r_t = -kl_reward (log p_old - log p_ref), plus the episode's reward on its last sampled token.
+    With no critic every value is 0, and this is REINFORCE++ (arXiv:2501.03262).
+    """
+    settings, turns = run.settings, turns_of(episodes)
+    if run.critic:
+        run.score_values(turns)
+    if settings.kl_reward:
+        run.score_old(turns)
+        run.score_reference(turns)
+    per_episode = []
+    for episode in episodes:
+        token_rewards, values = torch.zeros(2, episode.sampled_tokens)  # (T,) each
+        if run.critic:
+            values = episode.joined("values")
+        if settings.kl_reward:
+            token_rewards -= settings.kl_reward * (episode.joined("logprobs") - episode.joined("reference_logprobs"))
+        token_rewards[-1] += episode.reward
+        per_episode.append(gae(token_rewards, values, settings.gamma, settings.lam))
+        episode.spread("returns", per_episode[-1] + values)
+    batch = torch.cat(run.world.gather(per_episode))
+    for episode, advantages in zip(episodes, per_episode, strict=True):
+        episode.spread("advantages", whiten(advantages, batch))
+
+
+def with_system(instructions: str, example: Example) -> Messages:
+    """The example's dialogue under one system message: ours, then any that the example brings."""
+    own = [message["content"] for message in example.messages if message["role"] == "system"]
+    dialogue = [message for message in example.messages if message["role"] != "system"]
+    return [{"role": "system", "content": "\n\n".join([instructions, *own])}, *dialogue]
+
+
+def grade_answer(episode: Episode, answer: str | None) -> tuple[float, float]:
+    """Record an answer, and return its exact match and its F1. A maths answer is all or nothing in both."""
+    golds = episode.example.answers
+    if answer is None:
+        em = f1 = 0.0
+    elif episode.example.grader == "math":
+        em = f1 = float(rewards.math_match(answer, golds))
+    else:
+        em, f1 = float(rewards.exact_match(answer, golds)), rewards.token_f1(answer, golds)
+    episode.answer = answer
+    episode.metrics |= {"em": em, "f1": f1, "answered": float(answer is not None)}
+    return em, f1
+
+
+def needs_answer(settings: Settings, example: Example) -> str | None:
+    """Why a task that grades answers cannot use this example."""
+    if not example.answers and not settings.reward:
+        return "it has no gold answer" + ("; its gold is calls, for --method r2if" if example.calls is not None else "")
+    if (
+        example.grader == "math"
+        and any(map(rewards.needs_math_verify, example.answers))
+        and not find_spec("math_verify")
+    ):
+        return f"grading its answer {example.answers[0]!r} needs: pip install 'math-verify[antlr4_13_2]'"
+    return None

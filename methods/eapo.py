@@ -1,0 +1,139 @@
+"""EAPO (arXiv:2606.02132): learning when not to call a tool.
+
+GRPO with three changes. Some episodes of each group may not use tools, which shows whether the question needs them.
+Needless calls shrink a reward, the more so the easier the question. And tokens are reweighted by the model's confidence.
+"""
+
+import random
+import re
+
+import torch
+from torch import Tensor
+
+import rewards
+from advantages import confidence_weights
+from chat import Chat, Messages
+from data import Example
+from data.builtin import questions as builtin
+from episode import Episode, Game, Group, Mode, Sample, Turn, UseTool
+from run import Method, Run, Task
+from settings import Settings
+
+from .common import credit_outcomes, episodes_of, grade_answer, needs_answer, turns_of, with_system
+
+FORMAT = "Think in <think></think>. End with <answer>\\boxed{...}</answer>."
+TOOLS = "You may first use <search>query</search> or <python>code</python>; the output comes in <result></result>."
+NO_TOOLS = "Do not use any tool."
+TOOL_FREE_DEMONSTRATIONS = 0.15
+
+BLOCK = re.compile(r"<(think|search|python|answer)>(.*?)</\1>", re.DOTALL)
+TAG = re.compile(r"</?(think|search|python|result|answer)>")
+TOOL_TAG = re.compile(r"</?(search|python)>")
+
+
+# The task
+
+
+def prompt(episode: Episode) -> Messages:
+    return with_system(f"{FORMAT} {NO_TOOLS if episode.mode == 'no_tool' else TOOLS}", episode.example)
+
+
+def actions(text: str) -> list[re.Match[str]] | None:
+    """The search, python and answer blocks of a text, in order; None if a tag is left open or stands alone."""
+    if TAG.search(BLOCK.sub("", text)):
+        return None
+    return [block for block in BLOCK.finditer(text) if block[1] != "think"]
+
+
+def play(run: Run, episode: Episode) -> Game:
+    context, tools = episode.prompt, {"search": run.search, "python": run.python}
+    while True:
+        turn = yield Sample(context, stops=("</search>", "</python>", "</answer>"))
+        blocks = actions(turn.text)
+        turn.kind = blocks[0][1] if blocks else "malformed"
+        out_of_calls = episode.mode == "no_tool" or len(episode.turns) > run.settings.max_calls
+        if not blocks or turn.kind == "answer" or out_of_calls:
+            return
+        result = yield UseTool(tools[turn.kind], blocks[0][2].strip())
+        context = context + turn.ids + run.chat.encode(f"\n<result>\n{result.output}\n</result>\n")
+
+
+def grade(settings: Settings, episode: Episode) -> None:
+    """-1 if malformed; otherwise 0 or 1 for maths, and F1 for other questions."""
+    blocks = actions(episode.output) or []
+    well_formed = [block[1] == "answer" for block in blocks] == [False] * (len(blocks) - 1) + [True]
+    if episode.mode == "no_tool" and TOOL_TAG.search(episode.output):
+        well_formed = False
+    _, f1 = grade_answer(episode, rewards.last_boxed(blocks[-1][2]) if well_formed else None)
+    episode.correct = f1 >= settings.correct_f1
+    episode.outcome = -1.0 if episode.answer is None else f1
+    episode.metrics["pass@1"] = float(episode.correct)
+
+
+def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:
+    tool_free = rng.random() < TOOL_FREE_DEMONSTRATIONS
+    texts = []
+    for step in example.demonstration:
+        if step.calls is not None:
+            return "free", []
+        if step.answer is not None:
+            texts.append(f"<think>{step.think}</think>\n<answer>\\boxed{{{step.answer}}}</answer>")
+        elif not tool_free:
+            tag, body = ("search", step.search) if step.search is not None else ("python", step.python)
+            texts.append(f"<think>{step.think}</think>\n<{tag}> {body} </{tag}>")
+    return "no_tool" if tool_free else "free", texts
+
+
+# The method
+
+
+def modes(settings: Settings) -> list[Mode]:
+    free: list[Mode] = ["free"] * (settings.group - settings.tool_free)
+    return free + ["no_tool"] * settings.tool_free
+
+
+def outside_calls(chat: Chat, turn: Turn) -> Tensor:
+    """False on the tokens of a query or of code, (T,)."""
+    eligible = torch.ones(len(turn.ids), dtype=torch.bool)
+    for block in BLOCK.finditer(turn.text):
+        if block[1] in ("search", "python") and (body := block[2].strip()):
+            start = block.start(2) + block[2].index(body)
+            eligible[chat.token_at(turn.ids, start) : chat.token_at(turn.ids, start + len(body) - 1) + 1] = False
+    return eligible
+
+
+def reweight(run: Run, episodes: list[Episode]) -> None:
+    """Multiply the advantage of a correct episode's doubted tokens, and of a wrong episode's confident ones."""
+    settings = run.settings
+    episodes = [episode for episode in episodes if episode.tool_results and episode.joined("advantages").any()]
+    run.score_old(turns_of(episodes))
+    for episode in episodes:
+        weight = settings.w_pos if episode.correct else settings.w_neg
+        for turn in episode.turns:
+            assert turn.logprobs is not None and turn.advantages is not None
+            eligible = outside_calls(run.chat, turn)
+            turn.advantages *= confidence_weights(turn.logprobs, eligible, episode.correct, settings.rho, weight)
+
+
+def credit(run: Run, groups: list[Group]) -> None:
+    for group in groups:
+        outcomes, correct = [episode.outcome for episode in group], [episode.correct for episode in group]
+        calls = [len(episode.tool_results) for episode in group]
+        shaped, difficulty, efficiencies = rewards.eapo_shaping(outcomes, correct, calls, run.settings.beta)
+        for episode, reward, efficiency in zip(group, shaped, efficiencies, strict=True):
+            episode.parts |= {"base": episode.outcome, "difficulty": difficulty, "efficiency": efficiency}
+            episode.reward = reward if run.settings.shaping else episode.outcome
+    credit_outcomes(run, groups)
+    if run.settings.reweighting:
+        reweight(run, episodes_of(groups))
+
+
+def check(run: Run) -> None:
+    if run.settings.tool_free >= run.settings.group:
+        raise ValueError(
+            f"--tool-free {run.settings.tool_free} leaves no episode of a --group of {run.settings.group} its tools"
+        )
+
+
+TASK = Task("eapo", prompt, play, grade, script, needs_answer, builtin.generate, uses=("python", "search"))
+METHOD = Method(credit, TASK, modes, check=check)

@@ -1,0 +1,97 @@
+"""The task for `--tools FILE.py`: a user's own functions, really run, over many turns.
+
+Calls are written as <tool_call>{"name": ..., "arguments": ...}</tool_call> and answered in a user turn, which is the
+form that Qwen and Hermes models already know. The first turn without a call is the answer.
+"""
+
+import json
+import random
+
+import rewards
+from chat import Messages
+from data import Example
+from data.example import Json
+from episode import Episode, Game, Mode, Sample, ToolResult, UseTool
+from run import Run, Task
+from settings import Settings
+from tools import defuse
+
+from .common import grade_answer, needs_answer, with_system
+
+INSTRUCTIONS = """You can call these tools:
+<tools>
+{tools}
+</tools>
+To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>. When you are done, give only the answer."""
+MAX_CALLS_IN_A_TURN = 16
+
+
+def prompt(episode: Episode) -> Messages:
+    tools = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in episode.example.tools)
+    return with_system(INSTRUCTIONS.format(tools=tools), episode.example)
+
+
+def use(run: Run, episode: Episode, call: Json | str) -> UseTool:
+    """A request to run one call on this episode's state. A call that did not parse comes as its error message."""
+
+    def execute(arguments: str) -> ToolResult:
+        assert run.toolbox is not None
+        if isinstance(call, str):
+            return ToolResult("", arguments, call)
+        output = run.toolbox.call(episode.state, call["name"], call["arguments"])
+        return ToolResult(call["name"], arguments, defuse(output))
+
+    return UseTool(execute, "" if isinstance(call, str) else json.dumps(call["arguments"], ensure_ascii=False))
+
+
+def play(run: Run, episode: Episode) -> Game:
+    context = episode.prompt
+    while True:
+        turn = yield Sample(context)
+        calls = rewards.parse_tool_calls(turn.text)
+        turn.kind = "call" if calls else "answer"
+        if not calls or turn.stop != "end" or len(episode.turns) > run.settings.max_calls:
+            return
+        responses = []
+        for call in calls[:MAX_CALLS_IN_A_TURN]:  # one after another, since they may share the episode's state
+            result = yield use(run, episode, call)
+            responses.append(f"<tool_response>\n{result.output}\n</tool_response>")
+        context = context + turn.ids + run.chat.user_turn("\n".join(responses))
+
+
+def grade(settings: Settings, episode: Episode) -> None:
+    """The last turn against the gold answers; or, where the gold is calls, the calls made against those."""
+    example, last = episode.example, episode.turns[-1].text
+    answer = (
+        None if rewards.parse_tool_calls(last) else rewards.last_boxed(last) or last.rpartition("</think>")[2].strip()
+    )
+    if example.answers:
+        episode.correct = bool(grade_answer(episode, answer)[0])
+    elif example.calls is not None:
+        written = [call for turn in episode.turns for call in rewards.parse_tool_calls(turn.text)]
+        calls = [call for call in written if isinstance(call, dict)]
+        episode.correct = calls == written and rewards.calls_match(
+            calls, example.calls, example.tools, example.accepted
+        )
+    episode.answer, episode.outcome = answer, float(episode.correct)
+
+
+def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:
+    def written(calls: list[Json]) -> str:
+        return "\n".join(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls)
+
+    if not example.demonstration:
+        return "free", [written(example.calls)] if example.calls else []
+    if any(step.calls is None and step.answer is None for step in example.demonstration):
+        return "free", []
+    return "free", [
+        f"{step.think}\n{written(step.calls)}".lstrip() if step.calls else step.answer or ""
+        for step in example.demonstration
+    ]
+
+
+def unsuited(settings: Settings, example: Example) -> str | None:
+    return None if example.calls is not None else needs_answer(settings, example)
+
+
+TASK = Task("tools", prompt, play, grade, script, unsuited)

@@ -1,0 +1,100 @@
+"""Several devices under torchrun. On one device every method here does nothing, or returns what it was given.
+
+Each rank plays and credits its share of the examples, with a whole frozen copy of the model. The episodes are then
+gathered, so that every rank sees the batch that one process would, and each takes its share of the micro-batches.
+FSDP2 shards the master weights, the gradients and the optimiser's state.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from model import Decoder
+
+T = TypeVar("T")
+
+
+class SharedError(ValueError):
+    """Raised on every rank at the same point, so that they can still save a checkpoint together."""
+
+
+class World:
+    def __init__(self, device: str = "auto") -> None:
+        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        kind, _, index = device.partition(":")
+        if device == "cpu":
+            self.device = torch.device("cpu")
+        elif kind == "cuda" and (index := index or os.environ.get("LOCAL_RANK", "0")).isdecimal():
+            if int(index) >= torch.cuda.device_count():
+                raise ValueError(f"there is no device cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPUs")
+            self.device = torch.device("cuda", int(index))
+            torch.cuda.set_device(self.device)
+        else:
+            raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
+        if self.size > 1 and not dist.is_initialized():
+            backend = "gloo" if kind == "cpu" else "cpu:gloo,cuda:nccl"
+            dist.init_process_group(backend, timeout=timedelta(hours=2))  # a rank may wait out another's long rollout
+
+    @property
+    def leader(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: list[T]) -> list[T]:
+        """This rank's items, dealt like cards."""
+        return items[self.rank :: self.size]
+
+    def gather(self, items: list[T]) -> list[T]:
+        """Every rank's items on every rank: the inverse of `share`."""
+        if self.size == 1:
+            return items
+        hands: list[Any] = [None] * self.size
+        dist.all_gather_object(hands, items)
+        return [hand[index] for index in range(max(map(len, hands))) for hand in hands if index < len(hand)]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for every rank to finish the block. An error that one meets there is raised on all."""
+        if self.size == 1:
+            yield
+            return
+        errors = []
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            errors.append(str(error))
+        if errors := self.gather(errors):
+            raise SharedError(errors[0])
+
+    def shard(self, model: Decoder) -> None:
+        if self.size == 1:
+            return
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = dist.device_mesh.init_device_mesh(self.device.type, (self.size,))
+        precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for block in model.blocks:
+            fully_shard(block, mesh=mesh, mp_policy=precision)
+        # The rest stays whole and in fp32 until the backward pass ends: the heads are applied after the forward pass.
+        fully_shard(model, mesh=mesh, reshard_after_forward=False)
+
+    def close(self) -> None:
+        if self.size > 1:
+            dist.destroy_process_group()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A tensor that may be sharded, put together. Every rank must call this."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that may be sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

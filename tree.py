@@ -1,0 +1,132 @@
+"""The prefix tree: token sequences stored so that each distinct prefix is one node, and attention over it.
+
+The episodes of a group share their prompt, often their first words, and their earlier turns. A node's hidden state
+depends only on its ancestors, so the model runs once per node, with the node's depth as its position.
+
+    add([5, 6, 7]) -> nodes [0, 1, 2]         5 - 6 - 7
+    add([5, 6, 8]) -> nodes [0, 1, 3]               \\ 8
+
+Training runs the model on a whole tree. The sampler (cache.py) runs it on the nodes that it has not seen yet.
+Shapes: N nodes, K key-value heads, R query heads per key-value head, D head size.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BLOCK = 64  # nodes whose queries attend together
+KEY_STEP = {"cpu": 32, "cuda": 256}  # a block's keys are padded to a multiple of this
+
+
+def round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.children: dict[tuple[int, int], int] = {}  # (parent node, token) -> node; a root's parent is -1
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.paths: list[np.ndarray] = []  # for each node, a path from a root that runs through it
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def find(self, ids: list[int]) -> list[int]:
+        """The nodes of the longest prefix of `ids` that is in the tree."""
+        path, node = [], -1
+        for token in ids:
+            node = self.children.get((node, token), -1)
+            if node < 0:
+                break
+            path.append(node)
+        return path
+
+    def add(self, ids: list[int]) -> np.ndarray:
+        """The node of each token of `ids`. New nodes go at the end, so a node always comes after its ancestors."""
+        known = self.find(ids)
+        tokens = ids[len(known) :]
+        nodes = range(len(self), len(self) + len(tokens))
+        parents = [known[-1] if known else -1, *nodes]
+        self.children.update(zip(zip(parents, tokens, strict=False), nodes, strict=True))
+        path = np.array([*known, *nodes], dtype=np.int64)
+        self.tokens += tokens
+        self.positions += range(len(known), len(ids))
+        self.paths += [path] * len(tokens)
+        return path
+
+    def visible(self, nodes: range) -> tuple[np.ndarray, np.ndarray]:
+        """The nodes that any of `nodes` sees, (keys,), and which of them each one sees, (nodes, keys)."""
+        runs: dict[int, list[int]] = defaultdict(list)  # nodes that were added together lie on one path
+        for node in nodes:
+            runs[id(self.paths[node])].append(node)
+        lineages = [self.paths[run[-1]][: self.positions[run[-1]] + 1] for run in runs.values()]
+        keys = np.unique(np.concatenate(lineages))
+        on_path = np.zeros((len(nodes), len(keys)), dtype=bool)
+        for run, lineage in zip(runs.values(), lineages, strict=True):
+            on_path[run[0] - nodes.start : run[-1] + 1 - nodes.start, np.searchsorted(keys, lineage)] = True
+        return keys, on_path & (keys <= np.array(nodes)[:, None])
+
+
+class TreeAttention:
+    """Block-sparse attention in which each of a run of nodes sees itself and its ancestors.
+
+    Each block of nodes gathers only the keys that it can see, so the cost grows with nodes x depth, not nodes^2.
+    Blocks with equally many keys form a band, which is one batched attention call.
+    """
+
+    def __init__(self, tree: Tree, nodes: range, device: torch.device) -> None:
+        padding = [0] * (-len(nodes) % BLOCK)  # filler nodes: they see one key, and nothing reads their output
+        self.ids = torch.tensor(tree.tokens[nodes.start : nodes.stop] + padding, device=device)
+        self.positions = torch.tensor(tree.positions[nodes.start : nodes.stop] + padding, device=device)
+        bands = defaultdict(list)
+        for block, start in enumerate(range(0, len(nodes), BLOCK)):
+            keys, sees = tree.visible(nodes[start : start + BLOCK])
+            width = round_up(len(keys), KEY_STEP["cuda" if device.type == "cuda" else "cpu"])
+            mask = np.zeros((BLOCK, width), dtype=bool)
+            mask[: len(sees), : len(keys)] = sees
+            mask[len(sees) :, 0] = True
+            bands[width].append((block, np.pad(keys, (0, width - len(keys))), mask))
+        blocks = [block for band in bands.values() for block in band]
+        self.order = torch.tensor([block for block, _, _ in blocks], device=device)
+        self.restore = self.order.argsort()
+        self.keys = torch.from_numpy(np.concatenate([keys for _, keys, _ in blocks])).to(device)
+        self.masks = [torch.from_numpy(np.stack([mask for _, _, mask in band])).to(device) for band in bands.values()]
+        self.biases: list[Tensor] = []
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Queries (K, nodes, R, D) over the keys and values of the whole tree, (K, N, D)."""
+        heads, _, repeats, size = queries.shape
+        if not self.biases:  # the masks as numbers to add, (blocks, BLOCK * R, width), made once for all layers
+            self.biases = [mask.to(values.dtype).log().repeat_interleave(repeats, dim=1) for mask in self.masks]
+        blocks = queries.reshape(heads, -1, BLOCK * repeats, size).index_select(1, self.order)
+        key_counts = [len(mask) * mask.shape[2] for mask in self.masks]
+        mixed = [
+            attend(q, k.unflatten(1, (len(bias), -1)), v.unflatten(1, (len(bias), -1)), bias)
+            for q, k, v, bias in zip(
+                blocks.split([len(mask) for mask in self.masks], dim=1),
+                gather_nodes(keys, self.keys).split(key_counts, dim=1),
+                gather_nodes(values, self.keys).split(key_counts, dim=1),
+                self.biases,
+                strict=True,
+            )
+        ]
+        return torch.cat(mixed, dim=1).index_select(1, self.restore).view(queries.shape)
+
+
+def gather_nodes(tensor: Tensor, nodes: Tensor) -> Tensor:
+    """tensor[:, nodes] for a tensor (K, N, D), as a look-up of whole rows, which is several times faster."""
+    first_rows = torch.arange(len(tensor), device=nodes.device)[:, None] * tensor.shape[1]
+    return F.embedding(first_rows + nodes, tensor.flatten(0, 1))
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """softmax(q k^T + bias) v, for queries (K, blocks, Q, D), keys and values (K, blocks, width, D)."""
+    if queries.is_cpu and queries.dtype == torch.bfloat16 and keys.shape[2] <= 1024:
+        # The CPU's bf16 matmuls beat its fused attention. The backward pass keeps the weights, hence the limit.
+        return (queries @ keys.mT).add_(bias).softmax(dim=-1) @ values
+    queries, keys = queries.to(values.dtype), keys.to(values.dtype)
+    return F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias[None], scale=1.0)

@@ -1,0 +1,252 @@
+"""A run's folder as one page, report.html: held-out scores, curves, and groups of episodes coloured by advantage.
+
+    python report.py runs/r2if
+
+train.py does this when it ends; by hand, it also works on a run that is still going. The page shows whatever the rows
+hold and knows no method by name. It stays small however long the run: curves are averaged into bins, and a few steps
+are found in rollouts.jsonl by bisection.
+"""
+
+import argparse
+import json
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from html import escape
+from itertools import cycle, groupby, takewhile
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import yaml
+from jinja2 import Environment, FileSystemLoader
+
+from rewards import intent_reward
+
+Row = dict[str, Any]
+Points = Sequence[tuple[float, float]]
+
+BINS, GROUPS, EPISODES, TOKENS = 150, 5, 16, 1000  # the most points a curve, groups, episodes a group, tokens of each
+COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#64748b")
+CURVES = {  # a chart holds the metric of this name, and for reward and seconds also their parts, such as reward_cer
+    "reward": "Reward and its parts",
+    "accuracy": "Training accuracy",
+    "tool_calls": "Tool calls per episode",
+    "length": "Tokens per episode",
+    "kl": "KL to the reference",
+    "entropy": "Entropy per token",
+    "tied_groups": "Share of tied groups",
+    "seconds": "Seconds per step",
+}
+
+
+# Reading
+
+
+def whole_rows(lines: Iterable[bytes]) -> Iterator[Row]:
+    """A last line without its newline is still being written, or never will be."""
+    return (json.loads(line) for line in lines if line.endswith(b"\n"))
+
+
+def read_log(path: Path) -> list[Row]:
+    return list(whole_rows(path.read_bytes().splitlines(keepends=True))) if path.exists() else []
+
+
+def read_group(path: Path, step: int) -> list[Row]:
+    """The group that was written token by token at this step. The file is in order of step, so we bisect its bytes."""
+    with path.open("rb") as file:
+
+        def rows_after(offset: int) -> Iterator[Row]:
+            file.seek(offset)
+            if offset:
+                file.readline()  # the rest of the line that we landed in
+            return whole_rows(file)
+
+        offsets = range(path.stat().st_size)
+        start = bisect_left(offsets, step, key=lambda offset: next(rows_after(offset), {"step": math.inf})["step"])
+        rows = takewhile(lambda row: row["step"] == step, rows_after(start))
+        return [row for row in rows if any("tokens" in turn for turn in row["turns"])]
+
+
+def evenly(items: Sequence[Any], count: int) -> list[Any]:
+    """At most `count` of the items, evenly spaced, with the first and the last.
+
+    >>> evenly(range(1, 10), 3)
+    [1, 5, 9]
+    """
+    return list(items) if len(items) <= count else [items[i * (len(items) - 1) // (count - 1)] for i in range(count)]
+
+
+# Charts
+
+
+def binned(points: Points) -> Points:
+    """The finite points, with neighbours averaged so that at most BINS are left."""
+    points = [(x, y) for x, y in points if math.isfinite(y)]
+    size = max(1, math.ceil(len(points) / BINS))
+    bins = [points[start : start + size] for start in range(0, len(points), size)]
+    return [(fmean(x for x, _ in bin_), fmean(y for _, y in bin_)) for bin_ in bins]
+
+
+def ticks(values: Sequence[float], least_gap: float = 0.0) -> list[float]:
+    """Round numbers that enclose the values.
+
+    >>> ticks([3, 38]), ticks([0, 0])
+    ([0, 10, 20, 30, 40], [0.0, 0.2, 0.4, 0.6, 0.8, 1.0])
+    """
+    low, high = min(values), max(values)
+    if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-12):
+        low, high = min(low, 0), max(high, 0) if abs(high) > 1e-12 else 1
+    rough = max((high - low) / 5, least_gap)
+    unit = 10 ** math.floor(math.log10(rough))
+    gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+    return [round(n * gap, 15) for n in range(math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9) + 1)]
+
+
+def line_chart(title: str, series: Mapping[str, Points], x_label: str = "RL step") -> str:
+    """An SVG that stands alone, with a line for each named series of (x, y). Empty if there is nothing to draw."""
+    lines = {name: kept for name, points in series.items() if (kept := binned(points))}
+    if not lines:
+        return ""
+    whole_steps = all(x == int(x) for points in series.values() for x, _ in points)
+    xs = ticks([x for points in lines.values() for x, _ in points], least_gap=whole_steps)
+    ys = ticks([y for points in lines.values() for _, y in points])
+
+    def text(x: float, y: float, words: str, attributes: str = "") -> str:
+        return f'<text x="{x:.1f}" y="{y:.1f}" {attributes}>{escape(words)}</text>'
+
+    marks = [text(12, 22, title, 'font-size="14" font-weight="600" fill="#0f172a"')]
+    left, right, top, bottom, legend_x = 50, 340, 42, 210, 12.0
+    for name, colour in zip(lines, cycle(COLOURS)) if list(lines) != [""] else ():
+        width = 24 + 6.2 * len(name)
+        if legend_x > 12 and legend_x + width > 360:
+            legend_x, top = 12, top + 15
+        marks += [text(legend_x, top, "●", f'fill="{colour}"'), text(legend_x + 13, top, name)]
+        legend_x += width
+    top += 16 if legend_x > 12 else 0
+    bottom = max(bottom, top + 120)
+
+    def at(x: float, y: float) -> tuple[float, float]:
+        across, up = (x - xs[0]) / (xs[-1] - xs[0]), (y - ys[0]) / (ys[-1] - ys[0])
+        return round(left + across * (right - left), 1), round(bottom - up * (bottom - top), 1)
+
+    for y in ys:
+        height = at(0, y)[1]
+        marks.append(f'<path d="M{left} {height}H{right}" stroke="{"#e8ecf1" if y else "#b6c0cd"}"/>')
+        marks.append(text(left - 7, height + 4, f"{y:,g}", 'text-anchor="end"'))
+    marks += [text(at(x, 0)[0], bottom + 17, f"{x:,g}", 'text-anchor="middle"') for x in xs]
+    marks.append(text((left + right) / 2, bottom + 33, x_label, 'text-anchor="middle"'))
+    for points, colour in reversed(list(zip(lines.values(), cycle(COLOURS)))):  # the first series on top
+        places = [at(x, y) for x, y in points]
+        path = " ".join(f"{x},{y}" for x, y in places)
+        marks.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.7"/>')
+        marks += [f'<circle cx="{x}" cy="{y}" r="2.8" fill="{colour}"/>' for x, y in places if len(places) <= 15]
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 360 {bottom + 42}" role="img" '
+        f'aria-label="{escape(title)}" font-family="system-ui, sans-serif" font-size="11" fill="#566276" '
+        f'stroke-linejoin="round"><rect width="100%" height="100%" fill="#fff"/>{"".join(marks)}</svg>'
+    )
+
+
+def columns(rows: Iterable[Row]) -> dict[str, list[tuple[float, float]]]:
+    """Each numeric field of the rows, against their step."""
+    series: dict[str, list[tuple[float, float]]] = {}
+    for row in rows:
+        for name, value in row.items():
+            if name != "step" and isinstance(value, int | float):
+                series.setdefault(name, []).append((row["step"], value))
+    return series
+
+
+def main_charts(metrics: list[Row], scores: dict[str, Row]) -> tuple[list[str], list[str]]:
+    """The charts to look at first, and one for each other metric."""
+    series, charts = columns(metrics), []
+    for key, title in CURVES.items():
+        parts = [name for name in series if key in ("reward", "seconds") and name.startswith(f"{key}_")]
+        lines = {"total" if parts else "": series.pop(key, [])}
+        charts.append(line_chart(title, lines | {name[len(key) + 1 :]: series.pop(name) for name in parts}))
+    stages = sorted((row for name, row in scores.items() if name != "base"), key=lambda row: row["step"])
+    if len({row["step"] for row in stages}) > 1:
+        held_out = columns(
+            {"step": row["step"], "all": row["accuracy"]}
+            | {name: part["accuracy"] for name, part in list(row.get("categories", {}).items())[: len(COLOURS) - 1]}
+            for row in stages
+        )
+        charts.insert(1, line_chart("Held-out accuracy", held_out))
+    critic = {
+        name: [(bin_["predicted"], bin_["observed"]) for bin_ in scores[name]["calibration"]]
+        for name in ("final", "sft")
+        if scores.get(name, {}).get("calibration")
+    }
+    if critic:
+        critic["perfect"] = [(0, 0), (1, 1)]
+        charts.append(line_chart("Calibration: share correct", critic, "the critic's value before the first turn"))
+    return charts, [line_chart(name, {"": points}) for name, points in series.items()]
+
+
+# Episodes
+
+
+def add_spans(episode: Row) -> None:
+    """Give each turn its runs of tokens with one advantage, as (text, advantage, reweighted), up to TOKENS in all.
+
+    With no critic, an episode's tokens share one advantage, so those that have a second one were reweighted.
+    """
+    counts = Counter(advantage for turn in episode["turns"] for advantage in turn["token_advantages"])
+    has_critic = any("value" in turn for turn in episode["turns"])
+    reweighted = counts.most_common()[1][0] if len(counts) == 2 and not has_critic else None
+    episode["reweighted"], room = counts[reweighted], TOKENS
+    for turn in episode["turns"]:
+        tokens = list(zip(turn["tokens"], turn["token_advantages"], strict=True))[:room]
+        runs = groupby(tokens, key=lambda token: (round(token[1], 2), token[1] == reweighted))
+        turn["spans"] = [("".join(text for text, _ in run), *key) for key, run in runs]
+        turn["hidden"], room = len(turn["tokens"]) - len(tokens), room - len(tokens)
+
+
+def group_view(rows: list[Row]) -> Row:
+    """A group's episodes, best first, and the advantage that gets the full colour."""
+    episodes = evenly(sorted(rows, key=lambda row: -row["reward"]), EPISODES)
+    for episode in episodes:
+        add_spans(episode)
+    sizes = [abs(span[1]) for episode in episodes for turn in episode["turns"] for span in turn["spans"]]
+    return {"episodes": episodes, "size": len(rows), "first": rows[0], "scale": max(sizes, default=0) or 1}
+
+
+def write_report(out: Path) -> None:
+    """Write out/report.html from whatever the run has logged so far."""
+    config = (out / "config.yaml").read_text(encoding="utf-8")
+    scores = json.loads((out / "eval.json").read_bytes()) if (out / "eval.json").exists() else {}
+    metrics = read_log(out / "metrics.jsonl")
+    phases = {"Warm start": read_log(out / "warm_start.jsonl"), "Critic warm-up": read_log(out / "prepare.jsonl")}
+    charts, others = main_charts(metrics, scores)
+    more = {"Other RL metrics": others} | {
+        title: [line_chart(name, {"": points}, "step") for name, points in columns(rows).items()]
+        for title, rows in phases.items()
+    }
+    steps = evenly([row["step"] for row in metrics], GROUPS) if (out / "rollouts.jsonl").exists() else []
+    groups = [group_view(rows) for step in reversed(steps) if (rows := read_group(out / "rollouts.jsonl", step))]
+    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)
+    page = templates.get_template("report.html.j2").render(
+        name=out.resolve().name,
+        config=config,
+        settings=yaml.safe_load(config),
+        scores=scores,
+        phases=phases | {"RL": metrics},
+        charts=charts,
+        more=more,
+        groups=groups,
+        intent_reward=intent_reward,
+    )
+    (out / "report.html").write_text(page, encoding="utf-8", errors="replace")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, metavar="RUN_FOLDER")
+    folder = parser.parse_args().folder
+    try:
+        write_report(folder)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        parser.exit(1, f"error: cannot make a report of {folder}: {error}\n")
+    print(f"written to {folder / 'report.html'}")

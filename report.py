@@ -64,7 +64,7 @@ def read_group(path: Path, step: int) -> list[Row]:
             return whole_rows(file)
 
         offsets = range(path.stat().st_size)
-        start = bisect_left(offsets, step, key=lambda offset: next(rows_after(offset), {"step": math.inf})["step"])
+        start = bisect_left(offsets, step, key=lambda offset: next(rows_after(offset), {"step": step})["step"])
         rows = takewhile(lambda row: row["step"] == step, rows_after(start))
         return [row for row in rows if any("tokens" in turn for turn in row["turns"])]
 
@@ -117,7 +117,7 @@ def line_chart(title: str, series: Mapping[str, Points], x_label: str = "RL step
         return f'<text x="{x:.1f}" y="{y:.1f}" {attributes}>{escape(words)}</text>'
 
     marks = [text(12, 22, title, 'font-size="14" font-weight="600" fill="#0f172a"')]
-    left, right, top, bottom, legend_x = 50, 340, 42, 210, 12.0
+    left, right, top, legend_x = 50, 334, 42, 12.0
     for name, colour in zip(lines, cycle(COLOURS)) if list(lines) != [""] else ():
         width = 24 + 6.2 * len(name)
         if legend_x > 12 and legend_x + width > 360:
@@ -125,7 +125,7 @@ def line_chart(title: str, series: Mapping[str, Points], x_label: str = "RL step
         marks += [text(legend_x, top, "●", f'fill="{colour}"'), text(legend_x + 13, top, name)]
         legend_x += width
     top += 16 if legend_x > 12 else 0
-    bottom = max(bottom, top + 120)
+    bottom = max(210, top + 120)
 
     def at(x: float, y: float) -> tuple[float, float]:
         across, up = (x - xs[0]) / (xs[-1] - xs[0]), (y - ys[0]) / (ys[-1] - ys[0])
@@ -205,8 +205,9 @@ def add_spans(episode: Row) -> None:
 
 
 def group_view(rows: list[Row]) -> Row:
-    """A group's episodes, best first, and the advantage that gets the full colour."""
-    episodes = evenly(sorted(rows, key=lambda row: -row["reward"]), EPISODES)
+    """A group's distinct episodes, best first, and the advantage that gets the full colour."""
+    copies = Counter(json.dumps(row) for row in sorted(rows, key=lambda row: -row["reward"]))
+    episodes = [json.loads(row) | {"copies": copies[row]} for row in evenly(list(copies), EPISODES)]
     for episode in episodes:
         add_spans(episode)
     sizes = [abs(span[1]) for episode in episodes for turn in episode["turns"] for span in turn["spans"]]

@@ -1,0 +1,168 @@
+"""The report, read back with an HTML parser, on small run folders written here."""
+
+import json
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import records
+import report
+from data import Example
+from episode import Episode, ToolResult, Turn
+
+SVG = "{http://www.w3.org/2000/svg}"
+SCORE = {"accuracy": 0.5, "interval": [0.2, 0.8], "count": 10, "categories": {}, "step": 0}
+
+
+class Page(HTMLParser):
+    """`tags` holds (name, attributes, the text up to the next tag)."""
+
+    def __init__(self, out):
+        super().__init__()
+        report.write_report(out)
+        self.tags, self.text = [], ""
+        self.feed((out / "report.html").read_text(encoding="utf-8"))
+        self.charts = [attributes["aria-label"] for name, attributes, _ in self.tags if name == "svg"]
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs), []))
+
+    def handle_data(self, data):
+        self.text += data
+        if self.tags and not self.tags[-1][2]:
+            self.tags[-1][2].append(data)
+
+    def of_class(self, name):
+        return ["".join(text) for _, attributes, text in self.tags if name in attributes.get("class", "").split()]
+
+
+def turn(tokens, advantages, **more):
+    row = {"kind": "answer", "text": "".join(tokens), "stop": "end", "advantage": advantages[0]}
+    return row | {"tokens": tokens, "token_advantages": advantages} | more
+
+
+def episode(step=1, turns=None, **more):
+    row = {"step": step, "group": 0, "id": "q", "mode": "free", "prompt": "Why?", "reward": 1.0, "parts": {}}
+    return row | {"correct": True, "turns": turns or [turn([f"said at {step}."], [1.0])], "details": {}} | more
+
+
+def write_run(out, episodes, metrics=None, scores=None):
+    metrics = metrics or [{"step": step, "reward": 0.5} for step in sorted({row["step"] for row in episodes})]
+    (out / "config.yaml").write_text("method: mine\nmodel: pocket\n")
+    (out / "eval.json").write_text(json.dumps(scores or {"base": SCORE}))
+    for name, rows in {"metrics.jsonl": metrics, "rollouts.jsonl": episodes}.items():
+        (out / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return out
+
+
+def test_shows_the_rows_that_a_run_writes(tmp_path):
+    words = ["Why?", "look", " it up", "Lima"]
+    chat = SimpleNamespace(decode=lambda ids: words[ids[0]], pieces=lambda ids: [words[id_] for id_ in ids])
+    search = Turn([0], [1, 2], advantages=torch.tensor([-0.5, -0.5]), values=torch.tensor([0.75]))
+    search.tools = [ToolResult("search", "it", "Lima is in Peru")]
+    answer = Turn([0], [3], advantages=torch.tensor([0.25]), values=torch.tensor([0.25]))
+    groups = [[Episode(Example("a", []), prompt=[0], turns=[search, answer], parts={"cer": 0.25})]]
+    metrics = [{"step": 1, "kl": None} | records.batch_metrics(groups)]
+    page = Page(write_run(tmp_path, records.episode_rows(1, groups, chat), metrics))
+    assert (page.of_class("down"), page.of_class("up")) == (["look it up"], ["Lima"])
+    assert "Lima is in Peru" in page.of_class("tool") and not page.of_class("reweighted")
+    assert "value 0.75" in page.text and "cer 0.25" in page.text
+    assert "Reward and its parts" in page.charts and "KL to the reference" not in page.charts
+
+
+def test_text_stays_text_and_nothing_is_fetched(tmp_path):
+    bad = '"></pre></svg><script>alert(1)</script><img src=x>'
+    turns = [turn([bad, "\ud800"], [1.0, 1.0], kind=bad, tool_output=bad)]
+    details = {bad: {bad: bad}, "rewrite": bad, "queries": [bad]}
+    rows = [episode(turns=turns, id=bad, prompt=bad, parts={bad: 1.0}, details=details)]
+    scores = {"sft": SCORE, "final": SCORE | {"step": 1, bad: 1.0, "categories": {bad: SCORE}}}
+    page = Page(write_run(tmp_path, rows, [{"step": 1, f"reward_{bad}": 1.0, bad: 2.0}], scores))
+    assert page.of_class("up") == [bad + "?"] and bad in page.charts
+    assert not [tag for tag, attributes, _ in page.tags if tag == "script" or attributes.keys() & {"src", "href"}]
+
+
+def test_marks_reweighted_tokens_and_counts_identical_episodes(tmp_path):
+    turns = [turn(["a", "b", "c"], [1.0, 1.5, 1.0]), turn(["d", "e"], [1.5, 1.0])]
+    page = Page(write_run(tmp_path, [episode(turns=turns)] * 3))
+    assert page.of_class("reweighted") == ["reweighted token", "b", "d"]
+    assert "× 3" in page.of_class("badge")
+
+
+def test_details_and_calibration(tmp_path):
+    details = {"rewrite": "where was Ada born", "queries": ["Ada born"], "smv": {"1. f.city": 0.5}}
+    scores = {"final": SCORE | {"calibration": [{"predicted": 0.2, "observed": 0.4, "count": 5}]}}
+    page = Page(write_run(tmp_path, [episode(details=details)], scores=scores))
+    assert "Rewrite: where was Ada born" in page.text and "1. f.city0.5" in page.text
+    assert "Ada born0.67" in page.text  # precision 1, recall 1/2
+    assert any(title.startswith("Calibration") for title in page.charts)
+
+
+def test_a_run_that_has_only_begun(tmp_path):
+    (tmp_path / "config.yaml").write_text("method: mine\n")
+    assert "no RL steps" in Page(tmp_path).text
+    (tmp_path / "warm_start.jsonl").write_text('{"step": 1, "nll": 2.0}\n{"step": 2, "nl')
+    assert Page(tmp_path).charts == ["nll"]
+
+
+def test_rollouts_cut_at_any_byte_give_the_whole_rows(tmp_path):
+    plain = episode(2, turns=[{"text": "not written token by token"}])
+    rows = [episode(1), episode(1, reward=0.0), plain, episode(2), episode(4)]
+    path = write_run(tmp_path, rows) / "rollouts.jsonl"
+    content = path.read_bytes()
+    for size in range(len(content) + 1):
+        path.write_bytes(content[:size])
+        whole = [row for row in rows[: content[:size].count(b"\n")] if row is not plain]
+        for step in range(1, 6):
+            assert report.read_group(path, step) == [row for row in whole if row["step"] == step]
+
+
+def test_a_long_run_is_light_and_mostly_unread(tmp_path, monkeypatch):
+    write_run(tmp_path, [episode(step) for step in range(1, 10_001)])
+    parsed, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda line: parsed.append(line) or loads(line))
+    page = Page(tmp_path)
+    assert page.of_class("up") == [f"said at {step}." for step in (10_000, 7500, 5000, 2500, 1)]
+    assert sum("turns" in str(line) for line in parsed) < 200
+    assert (tmp_path / "report.html").stat().st_size < 30_000
+
+
+def test_a_large_group_of_long_episodes_is_bounded(tmp_path):
+    turns = [turn(["x"] * 700, [1.0] * 700)] * 2
+    page = Page(write_run(tmp_path, [episode(turns=turns, reward=float(n), prompt="p" * 10**5) for n in range(40)]))
+    assert sum(map(len, page.of_class("up"))) == 16 * 1000 and len(page.text) < 40_000
+    assert all(words in page.text for words in ("16 of 40 episodes", "400 more tokens", "reward 39", "reward 0"))
+
+
+def test_a_chart_puts_points_where_its_axes_say():
+    chart = ElementTree.fromstring(report.line_chart("A & B", {"a": [(0, -1.0), (5, float("nan")), (20, 3.0)]}))
+    labels = {label.text: label.attrib for label in chart.iter(f"{SVG}text")}
+    first, last = ((float(dot.get("cx")), float(dot.get("cy"))) for dot in chart.iter(f"{SVG}circle"))
+    assert "A & B" in labels and first[1] > last[1]
+    assert last == pytest.approx((float(labels["20"]["x"]), float(labels["3"]["y"])), abs=5)
+    assert first[1] == pytest.approx(float(labels["-1"]["y"]), abs=5)
+
+
+@pytest.mark.parametrize("values", [[0, 0], [-2, -2], [7], [1e-9, 3e-9], [0.3, 0.1 + 0.2], [-1e-13, 1e-13], [-3e8, 5]])
+def test_ticks_enclose_any_values(values):
+    ticks = report.ticks(values)
+    assert 2 <= len(set(ticks)) == len(ticks) <= 7
+    assert ticks[0] - 1e-12 <= min(values) and max(values) <= ticks[-1] + 1e-12
+
+
+def test_bins_are_means():
+    assert report.binned([(x, x % 2) for x in range(300)]) == [(x + 0.5, 0.5) for x in range(0, 300, 2)]
+
+
+def test_command_line(tmp_path):
+    command = [sys.executable, "-X", "importtime", str(Path(report.__file__)), str(tmp_path)]
+    failed = subprocess.run(command, capture_output=True, text=True)
+    assert failed.returncode == 1 and "config.yaml" in failed.stderr and "Traceback" not in failed.stderr
+    write_run(tmp_path, [episode()])
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "said at 1." in (tmp_path / "report.html").read_text(encoding="utf-8") and "torch" not in done.stderr

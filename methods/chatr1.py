@@ -8,6 +8,8 @@ turns on a single question, and rewards an exact match.
 import random
 import re
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import rewards
 from chat import Messages
@@ -17,7 +19,7 @@ from episode import Episode, Game, Group, Mode, Sample, UseTool
 from run import Method, Run, Task
 from settings import Settings
 
-from .common import credit_outcomes, episodes_of, grade_answer, needs_answer, with_system
+from .common import credit_outcomes, episodes_of, grade_answer, needs_answer, playable_steps, with_system
 
 INSTRUCTIONS = (
     "Answer the last question. Think in <think></think>. You may use <search>query</search>; "
@@ -64,38 +66,55 @@ def grade(settings: Settings, episode: Episode) -> None:
     if example.rewrite:
         episode.metrics["query_f1"] = rewards.intent_reward(queries(episode), example.rewrite)
         episode.details |= {"rewrite": example.rewrite, "queries": queries(episode)}
-    if example.gold_passages and episode.prompt:
+    if not episode.prompt:  # a row of a predictions file: nothing was retrieved, and no `measure` will follow
+        add_bertscore(settings, [episode])
+    elif example.gold_passages:
         ranks = [rewards.reciprocal_rank(list(r.passages), example.gold_passages) for r in episode.tool_results]
         episode.metrics["mrr"] = max(ranks, default=0.0)
 
 
 def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:
     texts = []
-    for step in example.demonstration:
+    for step in playable_steps(settings, example):
         tag, body = ("search", step.search) if step.answer is None else ("answer", step.answer)
-        if body is None or len(texts) > settings.max_calls:
+        if body is None:  # a Python step
             return "free", []
         texts.append(f"<think>{step.think}</think>\n<{tag}> {body} </{tag}>")
     return "free", texts
 
 
-def measure_bertscore(run: Run, episodes: list[Episode]) -> None:
-    add_bertscore(run.settings, episodes)
+# BERTScore, for evaluation only
+
+
+@cache
+def load_bertscorer(name: str) -> Any:
+    try:
+        from bert_score import BERTScorer
+    except ImportError as error:
+        raise ImportError("--bertscore needs: pip install bert-score") from error
+    try:
+        return BERTScorer(model_type=name)
+    except KeyError as error:  # it has a table of which layer to read in each model
+        raise ValueError(f"--bertscore: bert-score does not know the model {name!r}; try roberta-large") from error
 
 
 def add_bertscore(settings: Settings, episodes: list[Episode]) -> None:
-    episodes = [episode for episode in episodes if episode.example.answers]
-    if not settings.bertscore or not episodes:
+    """BERTScore's F1 against the best gold, and 0 with no answer."""
+    if not settings.bertscore:
         return
-    try:
-        import bert_score
-    except ImportError as error:
-        raise ImportError("--bertscore needs: pip install bert-score") from error
-    answered = [episode for episode in episodes if episode.answer]
-    answers, golds = [episode.answer for episode in answered], [episode.example.answers for episode in answered]
-    scores = bert_score.score(answers, golds, model_type=settings.bertscore)[2].tolist() if answered else []
-    for episode in episodes:
-        episode.metrics["bertscore"] = scores[answered.index(episode)] if episode.answer else 0.0
+    scorer = load_bertscorer(settings.bertscore)  # with nothing to score too, so that the first evaluation fails
+    with_gold = [episode for episode in episodes if episode.example.answers]
+    answered = [episode for episode in with_gold if episode.answer]
+    scores = {}
+    if answered:
+        _, _, f1 = scorer.score([e.answer for e in answered], [e.example.answers for e in answered])
+        scores = dict(zip(answered, f1.tolist(), strict=True))
+    for episode in with_gold:
+        episode.metrics["bertscore"] = scores.get(episode, 0.0)
+
+
+def measure_bertscore(run: Run, episodes: list[Episode]) -> None:
+    add_bertscore(run.settings, episodes)
 
 
 # ChatR1

@@ -1,4 +1,4 @@
-"""What the methods share: turning rewards into advantages, and prompting and grading a question."""
+"""What the methods share: turning rewards into advantages, and prompting, grading and demonstrating."""
 
 from importlib.util import find_spec
 
@@ -8,9 +8,11 @@ import rewards
 from advantages import gae, grpo_advantages, whiten
 from chat import Messages
 from data import Example
+from data.example import Step
 from episode import Episode, Group, Turn
 from run import Run
 from settings import Settings
+from tools import defuse
 
 
 def episodes_of(groups: list[Group]) -> list[Episode]:
@@ -81,14 +83,34 @@ def grade_answer(episode: Episode, answer: str | None) -> tuple[float, float]:
     return em, f1
 
 
+def playable_steps(settings: Settings, example: Example, boxed: bool = False) -> list[Step]:
+    """The example's demonstration if it makes a well-formed episode with search and Python, and otherwise no steps.
+
+    That takes at most `max_calls` calls and then an answer, with no tag or code fence of their own in the text.
+    """
+    if not example.demonstration:
+        return []
+    *calls, last = example.demonstration
+    if last.answer is None or len(calls) > settings.max_calls:
+        return []
+    if any(step.search is None and step.python is None for step in calls):
+        return []
+    if boxed and rewards.last_boxed(f"\\boxed{{{last.answer}}}") != last.answer.strip():  # its braces do not pair up
+        return []
+    texts = [text for s in example.demonstration for text in (s.think, s.search, s.python, s.answer, s.context)]
+    return [] if any(map(holds_markup, texts)) else example.demonstration
+
+
+def holds_markup(text: str | None) -> bool:
+    """Whether a text holds one of the tasks' tags or a code fence, which would open or end a block too early."""
+    return text is not None and defuse(text) != text
+
+
 def needs_answer(settings: Settings, example: Example) -> str | None:
     """Why a task that grades answers cannot use this example."""
     if not example.answers and not settings.reward:
         return "it has no gold answer" + ("; its gold is calls, for --method r2if" if example.calls is not None else "")
-    if (
-        example.grader == "math"
-        and any(map(rewards.needs_math_verify, example.answers))
-        and not find_spec("math_verify")
-    ):
+    in_latex = example.grader == "math" and any(map(rewards.needs_math_verify, example.answers))
+    if in_latex and not find_spec("math_verify"):
         return f"grading its answer {example.answers[0]!r} needs: pip install 'math-verify[antlr4_13_2]'"
     return None

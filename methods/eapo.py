@@ -1,7 +1,8 @@
 """EAPO (arXiv:2606.02132): learning when not to call a tool.
 
 GRPO with three changes. Some episodes of each group may not use tools, which shows whether the question needs them.
-Needless calls shrink a reward, the more so the easier the question. And tokens are reweighted by the model's confidence.
+Needless calls shrink a reward, the more so the easier the question. And each token's advantage is reweighted by the
+model's confidence in it. docs/eapo.md works through a group.
 """
 
 import random
@@ -19,7 +20,7 @@ from episode import Episode, Game, Group, Mode, Sample, Turn, UseTool
 from run import Method, Run, Task
 from settings import Settings
 
-from .common import credit_outcomes, episodes_of, grade_answer, needs_answer, turns_of, with_system
+from .common import credit_outcomes, episodes_of, grade_answer, needs_answer, playable_steps, turns_of, with_system
 
 FORMAT = "Think in <think></think>. End with <answer>\\boxed{...}</answer>."
 TOOLS = "You may first use <search>query</search> or <python>code</python>; the output comes in <result></result>."
@@ -61,7 +62,8 @@ def play(run: Run, episode: Episode) -> Game:
 def grade(settings: Settings, episode: Episode) -> None:
     """-1 if malformed; otherwise 0 or 1 for maths, and F1 for other questions."""
     blocks = actions(episode.output) or []
-    well_formed = [block[1] == "answer" for block in blocks] == [False] * (len(blocks) - 1) + [True]
+    kinds = [block[1] for block in blocks]
+    well_formed = kinds.count("answer") == 1 and kinds[-1] == "answer"
     if episode.mode == "no_tool" and TOOL_TAG.search(episode.output):
         well_formed = False
     _, f1 = grade_answer(episode, rewards.last_boxed(blocks[-1][2]) if well_formed else None)
@@ -73,9 +75,7 @@ def grade(settings: Settings, episode: Episode) -> None:
 def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:
     tool_free = rng.random() < TOOL_FREE_DEMONSTRATIONS
     texts = []
-    for step in example.demonstration:
-        if step.calls is not None:
-            return "free", []
+    for step in playable_steps(settings, example, boxed=True):
         if step.answer is not None:
             texts.append(f"<think>{step.think}</think>\n<answer>\\boxed{{{step.answer}}}</answer>")
         elif not tool_free:
@@ -116,6 +116,7 @@ def reweight(run: Run, episodes: list[Episode]) -> None:
 
 
 def credit(run: Run, groups: list[Group]) -> None:
+    """Shape each group's rewards, compare them as GRPO does, and reweight the tokens."""
     for group in groups:
         outcomes, correct = [episode.outcome for episode in group], [episode.correct for episode in group]
         calls = [len(episode.tool_results) for episode in group]
@@ -129,10 +130,9 @@ def credit(run: Run, groups: list[Group]) -> None:
 
 
 def check(run: Run) -> None:
-    if run.settings.tool_free >= run.settings.group:
-        raise ValueError(
-            f"--tool-free {run.settings.tool_free} leaves no episode of a --group of {run.settings.group} its tools"
-        )
+    tool_free, group = run.settings.tool_free, run.settings.group
+    if tool_free >= group:
+        raise ValueError(f"--tool-free {tool_free} leaves no episode of a --group of {group} its tools")
 
 
 TASK = Task("eapo", prompt, play, grade, script, needs_answer, builtin.generate, uses=("python", "search"))

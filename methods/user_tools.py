@@ -10,20 +10,21 @@ import random
 import rewards
 from chat import Messages
 from data import Example
-from data.example import Json
+from data.example import Json, Step
 from episode import Episode, Game, Mode, Sample, ToolResult, UseTool
 from run import Run, Task
 from settings import Settings
 from tools import defuse
 
-from .common import grade_answer, needs_answer, with_system
+from .common import grade_answer, holds_markup, needs_answer, with_system
 
-INSTRUCTIONS = """You can call these tools:
-<tools>
-{tools}
-</tools>
-To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>. When you are done, give only the answer."""
+INSTRUCTIONS = (
+    "You can call these tools:\n<tools>\n{tools}\n</tools>\n"
+    'To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>. '
+    "When you are done, give only the answer."
+)
 MAX_CALLS_IN_A_TURN = 16
+TOO_MANY_CALLS = f"Error: this call was not run, since a turn may make at most {MAX_CALLS_IN_A_TURN}."
 
 
 def prompt(episode: Episode) -> Messages:
@@ -53,8 +54,8 @@ def play(run: Run, episode: Episode) -> Game:
         if not calls or turn.stop != "end" or len(episode.turns) > run.settings.max_calls:
             return
         responses = []
-        for call in calls[:MAX_CALLS_IN_A_TURN]:  # one after another, since they may share the episode's state
-            result = yield use(run, episode, call)
+        for index, call in enumerate(calls):  # one after another, since they may share the episode's state
+            result = yield use(run, episode, call if index < MAX_CALLS_IN_A_TURN else TOO_MANY_CALLS)
             responses.append(f"<tool_response>\n{result.output}\n</tool_response>")
         context = context + turn.ids + run.chat.user_turn("\n".join(responses))
 
@@ -62,32 +63,33 @@ def play(run: Run, episode: Episode) -> Game:
 def grade(settings: Settings, episode: Episode) -> None:
     """The last turn against the gold answers; or, where the gold is calls, the calls made against those."""
     example, last = episode.example, episode.turns[-1].text
-    answer = (
-        None if rewards.parse_tool_calls(last) else rewards.last_boxed(last) or last.rpartition("</think>")[2].strip()
-    )
+    answer = None
+    if not rewards.parse_tool_calls(last):
+        answer = rewards.last_boxed(last) or last.rpartition("</think>")[2].strip()
     if example.answers:
         episode.correct = bool(grade_answer(episode, answer)[0])
     elif example.calls is not None:
         written = [call for turn in episode.turns for call in rewards.parse_tool_calls(turn.text)]
         calls = [call for call in written if isinstance(call, dict)]
-        episode.correct = calls == written and rewards.calls_match(
-            calls, example.calls, example.tools, example.accepted
-        )
+        matched = rewards.calls_match(calls, example.calls, example.tools, example.accepted)
+        episode.correct = matched and calls == written  # a call that does not parse is a wrong call
     episode.answer, episode.outcome = answer, float(episode.correct)
 
 
 def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:
-    def written(calls: list[Json]) -> str:
-        return "\n".join(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls)
-
-    if not example.demonstration:
-        return "free", [written(example.calls)] if example.calls else []
-    if any(step.calls is None and step.answer is None for step in example.demonstration):
-        return "free", []
-    return "free", [
-        f"{step.think}\n{written(step.calls)}".lstrip() if step.calls else step.answer or ""
-        for step in example.demonstration
-    ]
+    """The row's demonstration, or else its gold calls as one turn. None that the game would not play as written."""
+    steps = example.demonstration or ([Step(calls=example.calls)] if example.calls else [])
+    texts = []
+    for number, step in enumerate(steps, 1):
+        if step.calls and len(step.calls) <= MAX_CALLS_IN_A_TURN and number <= settings.max_calls:
+            blocks = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in step.calls]
+            texts.append("\n".join([step.think, *blocks]).lstrip())
+        elif step.answer is not None and number == len(steps):
+            texts.append(step.answer)
+        else:
+            return "free", []
+    marked = any(holds_markup(step.think) or holds_markup(step.answer) for step in steps)
+    return "free", [] if marked else texts
 
 
 def unsuited(settings: Settings, example: Example) -> str | None:

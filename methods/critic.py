@@ -1,0 +1,139 @@
+"""CARL's critic: what it is fitted to, how it is warmed up before RL, and how it is judged.
+
+It should know the model's competence. A question is Tier 2 if the model can answer it without a tool, and Tier 1 if
+not, so the warm-up shows the critic both tiers, each with tools forbidden and with tools required.
+"""
+
+import sys
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+
+import rewards
+from calibration import auc, calibration_bins, expected_calibration_error, explained_variance
+from data import Example
+from episode import Episode, Group, Mode
+from rollout import Sampler
+from run import Metrics, Run
+
+from .common import episodes_of, turns_of
+
+GATES = {"auc": 0.70, "explained_variance": 0.45, "sign_accuracy": 0.60}  # the authors', for the warmed-up critic
+FORCED_TRIES = 2  # episodes that must use a tool, for each question of the warm-up
+GATE_BATCHES = 8  # the gates are checked on this many times `prepare_prompts` held-out questions
+
+
+# Values and tiers
+
+
+def boundary_values(episode: Episode) -> list[float]:
+    """V(s_k) for each segment: the value at its first token, which is read before that token."""
+    return [float(turn.values[0]) for turn in episode.turns if turn.values is not None]
+
+
+def set_targets(episodes: list[Episode]) -> None:
+    """Each V(s_k) is fitted to its episode's reward."""
+    for episode in episodes:
+        if not 0 <= episode.reward <= 1:
+            raise ValueError(f"CARL's critic predicts a probability, so a reward must be 0 to 1, not {episode.reward}")
+        for turn in episode.turns:
+            turn.returns = torch.tensor([episode.reward])
+
+
+def tool_free_tries(run: Run, examples: list[Example], sampler: Sampler) -> list[Group]:
+    groups = [run.start(example, ["no_tool"] * run.settings.tier_samples) for example in examples]
+    run.play(groups, run.settings.temperature, sampler)
+    return groups
+
+
+def tier(tries: Group) -> int:
+    """Tier 2 is within the model's own knowledge, and Tier 1 beyond it."""
+    return 2 if any(episode.correct for episode in tries) else 1
+
+
+# The warm-up
+
+
+def warm_up(run: Run, step: int) -> Metrics:
+    """Tier some questions, and fit the critic to outcomes drawn evenly from tier x (no tool, forced tool)."""
+    settings = run.settings
+    examples = run.world.share(run.draw(run.dataset.train, settings.prepare_prompts, "prepare", step))
+    without = tool_free_tries(run, examples, run.sampler)
+    forced = [run.start(example, ["forced_tool"] * FORCED_TRIES) for example in examples]
+    run.play(forced, settings.temperature)
+
+    buckets: dict[tuple[int, Mode], list[Episode]] = {}
+    for tries, with_tool in zip(run.gather(without), run.gather(forced), strict=True):
+        set_targets(tries + with_tool)
+        for episode in tries + with_tool:
+            buckets.setdefault((tier(tries), episode.mode), []).append(episode)
+    drawn = [e for bucket in buckets.values() for e in run.random.choices(bucket, k=settings.prepare_prompts)]
+    # Copies, so that an episode that was drawn twice counts twice in the loss.
+    copies = [[replace(episode, turns=[replace(turn) for turn in episode.turns])] for episode in drawn]
+    logged = run.update(copies, replace(run.objective, lr=settings.prepare_lr, policy=False))
+
+    for (number, mode), bucket in buckets.items():
+        logged[f"tier{number}_{mode}"] = fmean(episode.reward for episode in bucket)
+    return logged | (check_gates(run) if step + 1 == settings.prepare_steps else {})
+
+
+def check_gates(run: Run) -> Metrics:
+    """Score the critic on held-out questions. A missed gate is a warning."""
+    examples = run.world.share(run.dataset.held_out[: GATE_BATCHES * run.settings.prepare_prompts])
+    groups = [run.start(example, ["forced_tool"]) for example in examples]
+    run.play(groups, run.settings.temperature)
+    measure(run, episodes_of(groups))
+    summary = summarise(episodes_of(run.gather(groups)))
+    scores = {name: summary.get(name) for name in GATES}
+    for name, score in scores.items():
+        if run.world.leader and (score is None or score < GATES[name]):
+            found = "could not be measured" if score is None else f"is {score:.2f}"
+            advice = "more --prepare-steps may help"
+            print(f"warning: the critic's {name} {found}, and should be {GATES[name]}; {advice}", file=sys.stderr)
+    return scores
+
+
+# Evaluation
+
+
+def measure(run: Run, episodes: list[Episode]) -> None:
+    """Tiers come from the warm-started model, so that they are the same before and after RL."""
+    run.seed("tiers")
+    groups = tool_free_tries(run, [episode.example for episode in episodes], run.reference)
+    if run.method.shared_critic:
+        run.score_values(turns_of(episodes) + [tries[0].turns[0] for tries in groups])
+    for episode, tries in zip(episodes, groups, strict=True):
+        episode.details |= {"tier": tier(tries), "value_without_tools": boundary_values(tries[0])[:1]}
+        episode.metrics[f"tier{tier(tries)}_accuracy"] = float(episode.correct)
+        episode.metrics[f"tier{tier(tries)}_calls"] = len(episode.tool_results)
+        episode.metrics["tier2_share"] = tier(tries) - 1
+
+
+def right_signs(episode: Episode) -> list[bool]:
+    """For each call: did the value rise if the tool's output held the gold answer, and not rise if it did not?"""
+    values = boundary_values(episode)
+    return [
+        (after > before) == rewards.contains_answer(turn.tools[0].output, episode.example.answers)
+        for turn, before, after in zip(episode.turns, values, values[1:], strict=False)
+        if turn.tools
+    ]
+
+
+def summarise(episodes: list[Episode]) -> Metrics:
+    """How good the critic is, where there is one."""
+    episodes = [episode for episode in episodes if boundary_values(episode)]
+    if not episodes:
+        return {}
+    in_tier2 = [episode.details["tier"] == 2 for episode in episodes]
+    first_values, correct = [boundary_values(e)[0] for e in episodes], [episode.correct for episode in episodes]
+    values = [value for episode in episodes for value in boundary_values(episode)]
+    outcomes = [episode.outcome for episode in episodes for _ in episode.turns]
+    signs = [sign for episode in episodes for sign in right_signs(episode)]
+    return {
+        "auc": auc([episode.details["value_without_tools"][0] for episode in episodes], in_tier2),
+        "ece": expected_calibration_error(first_values, correct),
+        "explained_variance": explained_variance(values, outcomes),
+        "sign_accuracy": fmean(signs) if signs else None,
+        "calibration": calibration_bins(first_values, correct),
+    }

@@ -1,17 +1,30 @@
-sft_steps: 40
-sft_batch: 8
+# CARL, and the baselines on its task, sized for a laptop. paper-carl.yaml has the paper's setting.
+sft_steps: 60
 sft_lr: 2e-4
-steps: 30
-prompts: 8
-group: 8
-lr: 2e-5
+prepare_steps: 10
+prepare_lr: 1e-5
+head_lr: 1e-3
+steps: 25
+prompts: 12
+group: 5
+minibatch: 30
+lr: 1e-5
+max_calls: 7 # 15 segments
+averaging: segment
+value_clip: 0
+kl: 0.001
+entropy: 0.001
+
 pocket:
-  encoder: words
-  sft_steps: 600
+  sft_steps: 1200
   sft_batch: 16
   sft_lr: 3e-3
-  steps: 100
-  prompts: 16
+  prepare_steps: 30
+  prepare_lr: 2e-5
+  head_lr: 3e-3
+  steps: 60
+  prompts: 24
+  minibatch: 60
   lr: 1e-4
-  micro_tokens: 4096
+  max_new_tokens: 128
   save_every: 200

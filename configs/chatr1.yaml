@@ -1,17 +1,24 @@
-sft_steps: 40
-sft_batch: 8
+# ChatR1, and the baselines on its task, sized for a laptop. paper-chatr1.yaml has the paper's setting.
+sft_steps: 30
 sft_lr: 2e-4
+estimator: ppo
 steps: 30
-prompts: 8
-group: 8
-lr: 2e-5
+prompts: 12
+group: 4
+lr: 1e-5
+critic_lr: 2e-5
+head_lr: 1e-3
+max_calls: 2
+kl_reward: 0.001
+entropy: 0.001
+
 pocket:
-  encoder: words
-  sft_steps: 600
+  sft_steps: 1200
   sft_batch: 16
   sft_lr: 3e-3
   steps: 100
-  prompts: 16
-  lr: 1e-4
-  micro_tokens: 4096
+  prompts: 24
+  lr: 2e-4
+  critic_lr: 5e-4
+  max_new_tokens: 128
   save_every: 200

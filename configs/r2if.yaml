@@ -1,17 +1,17 @@
+# R2IF, and the baselines on its task, sized for a laptop. paper-r2if.yaml has the paper's setting.
 sft_steps: 40
-sft_batch: 8
 sft_lr: 2e-4
 steps: 30
 prompts: 8
-group: 8
 lr: 2e-5
+
 pocket:
-  encoder: words
-  sft_steps: 600
+  encoder: words # no download; name the sentence encoder to use the real one
+  sft_steps: 1200
   sft_batch: 16
   sft_lr: 3e-3
   steps: 100
   prompts: 16
-  lr: 1e-4
-  micro_tokens: 4096
+  lr: 2e-4
+  max_new_tokens: 192
   save_every: 200

@@ -1,0 +1,24 @@
+# Search-R1: PPO as in its paper, or GRPO with --estimator grpo. Sized for a laptop.
+sft_steps: 30
+sft_lr: 2e-4
+estimator: ppo
+steps: 30
+prompts: 12
+group: 4
+lr: 1e-5
+critic_lr: 2e-5
+head_lr: 1e-3
+max_calls: 4
+kl_reward: 0.001
+entropy: 0.001
+
+pocket:
+  sft_steps: 1200
+  sft_batch: 16
+  sft_lr: 3e-3
+  steps: 100
+  prompts: 24
+  lr: 2e-4
+  critic_lr: 5e-4
+  max_new_tokens: 128
+  save_every: 200

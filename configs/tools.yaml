@@ -1,0 +1,12 @@
+# A user's own tools (--tools FILE.py), sized for a laptop.
+sft_steps: 40
+max_calls: 6
+lr: 2e-5
+
+pocket:
+  sft_steps: 600
+  sft_batch: 16
+  sft_lr: 3e-3
+  steps: 100
+  lr: 2e-4
+  save_every: 200

@@ -1,4 +1,4 @@
-"""Saving a run so that it can go on exactly, and exporting its model. Only JSON and safetensors: nothing here runs code.
+"""Saving a run so that it can go on exactly, and exporting its model. Only JSON and safetensors: no code is run.
 
     checkpoints/reference/                 the warm-started weights, written once
     checkpoints/000012/state.json          where the run is, in its twelfth checkpoint
@@ -10,8 +10,6 @@ A folder is written under another name and renamed when it is whole, and only th
 import json
 import shutil
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,9 +18,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from folders import new_folder
 from model import save_model
-from parallel import World, local, whole
-from records import flush
+from parallel import local, whole
 from run import Metrics, Run
 
 FORMAT = 1
@@ -30,7 +28,7 @@ FORMAT = 1
 
 @dataclass
 class State:
-    """Where a run is. With the weights it is all that a run needs, since randomness comes from the seed and the step."""
+    """Where a run is. With the weights, this is all it needs: randomness comes from the seed and the step."""
 
     format: int = FORMAT
     ranks: int = 1
@@ -44,38 +42,7 @@ class State:
 
 def data_checksum(run: Run) -> int:
     examples = run.dataset.train + run.dataset.held_out
-    return zlib.crc32(json.dumps([[e.id, e.messages, e.answers, e.calls] for e in examples]).encode())
-
-
-@contextmanager
-def writing(partial: Path) -> Iterator[None]:
-    """Remove what was half written if the disk refuses it."""
-    try:
-        yield
-    except (SafetensorError, OSError) as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise OSError(f"could not write {partial} ({error}); free some space, then --resume") from error
-
-
-@contextmanager
-def new_folder(final: Path, world: World) -> Iterator[Path]:
-    """A folder for every rank to write in, which takes the place of `final` once they all have."""
-    partial, old = final.with_name(final.name + ".partial"), final.with_name(final.name + ".old")
-    with world.together():
-        if world.leader:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-    with world.together(), writing(partial):
-        yield partial
-    with world.together(), writing(partial):
-        if world.leader:
-            for file in partial.iterdir():
-                flush(file)
-            if final.exists():
-                shutil.rmtree(old, ignore_errors=True)
-                final.rename(old)
-            partial.rename(final)
-            shutil.rmtree(old, ignore_errors=True)
+    return zlib.crc32(json.dumps([[e.id, e.messages, e.answers, e.calls, e.tools] for e in examples]).encode())
 
 
 def saved(out: Path) -> list[Path]:
@@ -91,7 +58,6 @@ def save(run: Run, state: State, out: Path) -> None:
             tensors[f"{role}/{name}"] = local(weight.detach())
             for key, value in learner.optimizer.state.get(weight, {}).items():
                 tensors[f"{role}/{name}/{key}"] = local(value)
-    state.memories = run.world.gather([run.memory])
     number = run.world.gather([max((int(folder.name) for folder in saved(out)), default=0) + 1])[0]
     with new_folder(out / "checkpoints" / f"{number:06}", run.world) as folder:
         save_file(tensors, folder / f"rank{run.world.rank}.safetensors")
@@ -111,25 +77,27 @@ def restore(run: Run, out: Path) -> State:
     folder = saved(out)[-1]
     try:
         content = json.loads((folder / "state.json").read_bytes())
-        if content.get("format") != FORMAT:
-            raise ValueError(f"{folder} has checkpoint format {content.get('format')}; this version reads {FORMAT}")
+        if content["format"] != FORMAT:
+            raise ValueError(f"{folder} has checkpoint format {content['format']}; this version reads {FORMAT}")
         state = State(**content)
         if state.ranks != fresh.ranks:
-            raise ValueError(
-                f"{folder} was written by {state.ranks} processes, so it cannot be resumed by {fresh.ranks}"
-            )
-        if state.data != fresh.data:
-            raise ValueError(f"the data is not what {out} was trained on, so it cannot be resumed")
+            raise ValueError(f"{folder} was written by {state.ranks} processes, so {fresh.ranks} cannot resume it")
         file = safe_open(folder / f"rank{run.world.rank}.safetensors", framework="pt")
-    except (json.JSONDecodeError, SafetensorError) as error:
+    except (json.JSONDecodeError, KeyError, TypeError, SafetensorError) as error:
         raise ValueError(f"the checkpoint {folder} is damaged: {error}") from error
+    if state.data != fresh.data:
+        raise ValueError(f"cannot resume {out}: the data has changed since it was started")
+    if run.settings.steps < state.steps["rl"]:
+        raise ValueError(f"cannot resume {out} with steps = {run.settings.steps}: it has taken {state.steps['rl']}")
     run.memory, names = state.memories[run.world.rank], set(file.keys())
     if state.warm_started:
         run.end_warm_start(reference_path(out))
     for role, learner in run.learners().items():
+        if role == "critic" and not any(name.startswith("critic/") for name in names):
+            continue  # the run had no RL steps until now, so its critic is new
         for name, weight in learner.weights.items():
-            if f"{role}/{name}" not in names:  # the critic of a run that had no RL steps until now
-                continue
+            if f"{role}/{name}" not in names or file.get_slice(f"{role}/{name}").get_shape() != [*local(weight).shape]:
+                raise ValueError(f"cannot resume {out}: {run.folder} is not the model that it was started with")
             local(weight).copy_(file.get_tensor(f"{role}/{name}"))
             if f"{role}/{name}/step" in names:
                 adam = learner.optimizer.state[weight]
@@ -154,7 +122,7 @@ def save_reference(run: Run, out: Path) -> Path:
     return reference_path(out)
 
 
-def export(run: Run, final: Path) -> None:
+def export(run: Run, final: Path, score: Metrics | None = None) -> None:
     """Write the policy and its tokenizer as transformers loads them."""
     weights = {}
     for name, weight in run.policy.model.named_parameters():
@@ -165,3 +133,13 @@ def export(run: Run, final: Path) -> None:
         if run.world.leader:
             save_model(weights, run.policy.model.config, folder)
             run.chat.save(folder)
+            if score:
+                (folder / "score.json").write_text(json.dumps(score, indent=2) + "\n")
+
+
+def keep_if_best(run: Run, out: Path, score: Metrics) -> None:
+    """best/ holds its own score, so that no resumed run can replace it with a worse model."""
+    file = out / "best" / "score.json"
+    best = json.loads(file.read_bytes())["accuracy"] if run.world.leader and file.exists() else -1.0
+    if score["accuracy"] > run.world.gather([best])[0]:
+        export(run, file.parent, score)

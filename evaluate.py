@@ -1,6 +1,6 @@
 """Score a model, or a file of its outputs, by file and category.
 
-    python evaluate.py --method r2if --model runs/r2if/model
+    python evaluate.py --config runs/r2if/config.yaml      # that run's model, on its held-out examples
     python evaluate.py --method eapo --data gsm8k.jsonl hotpotqa.json --model runs/eapo/model
     python evaluate.py --method r2if --data BFCL_v4_multiple.json --predictions outputs.jsonl
 
@@ -19,6 +19,7 @@ import json
 import re
 import sys
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -30,9 +31,11 @@ import plugins
 from calibration import wilson_interval
 from data import DataError, Dataset, Example
 from episode import Episode, Turn
+from folders import claim_folder, write_text
 from inputs import Inputs, check_tools, corpus_for, find_model, load_dataset, open_run, read_inputs
+from methods.chatr1 import add_bertscore
 from parallel import World
-from records import claim_folder, print_table, write_json
+from records import print_table, write_json
 from run import Metrics, Run, Task, grade, means
 
 CHUNK = 256  # examples between updates of the progress bar
@@ -94,55 +97,64 @@ def grade_predictions(inputs: Inputs, examples: list[Example], path: str) -> lis
         texts = TOOL_OUTPUT.split(output)[::2] if inputs.task.name != "r2if" else [output]
         episodes.append(Episode(example, turns=[Turn([], text=text, stop="end") for text in texts]))
         grade(inputs.settings, inputs.task, episodes[-1], score)
+    add_bertscore(inputs.settings, episodes)
     return episodes
 
 
-def main(flags: argparse.Namespace, given: dict[str, Any]) -> None:
+def settings_to_score(flags: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
+    """With a run's config.yaml as --config, the model is the one that it trained, and --data names other files."""
+    given = given | {"lora_rank": 0}
+    if flags.config and not flags.model and not flags.predictions and (flags.config.parent / "checkpoints").is_dir():
+        given["model"] = str(flags.config.parent / "model")
+        if not Path(given["model"]).is_dir():
+            raise FileNotFoundError(f"{flags.config.parent} has no model/ yet: finish the run, or give --model")
     if not flags.predictions and given.get("model", "pocket") == "pocket":
         raise ValueError("give --model, such as a run's model/ folder, or --predictions FILE.jsonl")
-    # With a run's config.yaml as --config, --data names the files to score, not those it was trained on.
-    sizes = {"eval_size": int(flags.eval_size or 0), "ace_examples": int(flags.ace_examples or 0), "lora_rank": 0}
-    paths = tuple(flags.data or ()) + tuple(flags.eval_data or ())
-    inputs = read_inputs(given | ({"data": paths, "eval_data": ()} | sizes if paths else {"lora_rank": 0}))
-    if paths:
+    if flags.data or flags.eval_data:  # files are scored whole, unless a flag says otherwise
+        given |= {name: 0 for name in ("eval_size", "ace_examples") if getattr(flags, name) is None}
+        given |= {"data": (*(flags.data or ()), *(flags.eval_data or ())), "eval_data": ()}
+    return given
+
+
+def main(flags: argparse.Namespace, given: dict[str, Any]) -> None:
+    if flags.out and (flags.out / "config.yaml").exists():
+        raise FileExistsError(f"{flags.out} holds a training run, whose eval.json would be lost: choose another --out")
+    inputs = read_inputs(settings_to_score(flags, given))
+    if flags.data or flags.eval_data:
         files = {path: examples[: inputs.settings.eval_size or None] for path, examples in inputs.files.items()}
         dataset = Dataset([], [example for examples in files.values() for example in examples], corpus_for(inputs))
     else:
         dataset = load_dataset(inputs)
         files, dataset.train = {"held-out": dataset.held_out}, []
-    if flags.out and (flags.out / "config.yaml").exists():
-        raise FileExistsError(f"{flags.out} holds a training run, whose eval.json would be lost: choose another --out")
 
-    world = World(inputs.settings.device)
-    if flags.predictions:
-        episodes = grade_predictions(inputs, dataset.held_out, flags.predictions)
-    else:
-        check_tools(inputs, dataset)
-        run = open_run(inputs, dataset, find_model(inputs.settings.model), world)
-        episodes = play_held_out(run, dataset.held_out)
+    with closing(World(inputs.settings.device)) as world:
+        if flags.predictions:
+            episodes = grade_predictions(inputs, dataset.held_out, flags.predictions)
+        else:
+            check_tools(inputs, dataset)
+            run = open_run(inputs, dataset, find_model(inputs.settings.model), world)
+            episodes = play_held_out(run, dataset.held_out)
+    # An episode from another rank holds a copy of its example, so the two are matched by their order.
+    played = {id(example): episode for example, episode in zip(dataset.held_out, episodes, strict=True)}
+    by_file = {path: [played[id(e)] for e in examples if id(e) in played] for path, examples in files.items()}
     if world.leader:
-        report(inputs.task, files, episodes, flags.out or claim_folder(Path("runs/eval")))
-    world.close()
+        write_scores(inputs.task, by_file, flags.out or claim_folder(Path("runs/eval")))
 
 
-def report(task: Task, files: dict[str, list[Example]], episodes: list[Episode], out: Path) -> None:
-    file_of = {id(example): path for path, examples in files.items() for example in examples}
-    by_file = {path: [e for e in episodes if file_of.get(id(e.example)) == path] for path in files}
-    scores = summarise(task, episodes)
-    scores["files"] = {path: summarise(task, chosen) for path, chosen in by_file.items() if chosen}
+def write_scores(task: Task, by_file: dict[str, list[Episode]], out: Path) -> None:
+    scores = summarise(task, [episode for episodes in by_file.values() for episode in episodes])
+    scores["files"] = {path: summarise(task, episodes) for path, episodes in by_file.items() if episodes}
+    rows = [
+        {"id": e.example.id, "correct": e.correct, "score": e.outcome, "file": path, "output": e.output}
+        for path, episodes in by_file.items()
+        for e in episodes
+    ]
     out.mkdir(parents=True, exist_ok=True)
     write_json(out / "eval.json", {"final": scores})
-    with (out / "scores.jsonl").open("w", encoding="utf-8") as file:
-        for path, chosen in by_file.items():
-            for e in chosen:
-                row = {"id": e.example.id, "correct": e.correct, "score": e.outcome, "file": path, "output": e.output}
-                print(json.dumps(row), file=file)
-    rows = {}
-    for path, of_file in scores["files"].items():
-        rows[path] = of_file
-        if len(of_file["categories"]) > 1:
-            rows |= {f"{Path(path).name}: {name}": values for name, values in of_file["categories"].items()}
-    print_table(rows | ({"all": scores} if len(files) > 1 else {}))
+    write_text(out / "scores.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    names = Counter(Path(path).name for path in by_file)
+    table = [(Path(path).name if names[Path(path).name] == 1 else path, row) for path, row in scores["files"].items()]
+    print_table(table + ([("all", scores | {"categories": {}})] if len(table) > 1 else []))
     print(f"written to {out}")
 
 

@@ -1,16 +1,17 @@
-"""From what the user gave to a `Run`. The data is read and checked first, so that bad input stops before any model loads."""
+"""From what the user gave to a `Run`. The data is checked first, so that bad input stops before any model loads."""
 
 import random
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import data
 import plugins
 import sandbox
 from data import DataError, Dataset, Example
-from episode import Episode
+from episode import Episode, Mode
 from methods import TASKS, load_method
 from model import model_folder, read_config
 from parallel import World
@@ -39,6 +40,8 @@ def read_inputs(given: dict[str, Any]) -> Inputs:
     files = {path: data.read(path, need_gold=not given.get("reward")) for path in paths}
     task = choose_task(given, method, [example for examples in files.values() for example in examples])
     settings = layered(given, task.name)
+    if settings.bertscore and not find_spec("bert_score"):
+        raise ImportError("--bertscore needs: pip install bert-score")
     if settings.reward:
         plugins.load_function(settings.reward)
     schemas = Toolbox(settings.tools).schemas if settings.tools else None
@@ -69,9 +72,7 @@ def choose_task(given: dict[str, Any], method: Method, examples: list[Example]) 
     if not method.task and name not in TASKS:
         raise ValueError(f"there is no task {name!r}: choose one of {', '.join(TASKS)}")
     task = method.task or TASKS[name]
-    if (task.name in TASKS and given.get("tools") and task.name != "tools") or (
-        task.name == "tools" and not given.get("tools")
-    ):
+    if task.name in TASKS and bool(given.get("tools")) != (task.name == "tools"):
         raise ValueError(
             "--tools FILE.py and the task `tools` go together: use them with grpo, ppo, sft or your own method"
         )
@@ -104,6 +105,17 @@ def load_dataset(inputs: Inputs) -> Dataset:
         random.Random(settings.data_seed).shuffle(dataset.held_out)
     dataset.held_out = dataset.held_out[: settings.eval_size or None]
     return dataset
+
+
+def check_training(inputs: Inputs, world: World) -> None:
+    """Refuse settings that are each valid, but with which training cannot work."""
+    settings = inputs.settings
+    if settings.steps and settings.group == 1 and settings.estimator == "grpo" and not inputs.method.shared_critic:
+        raise ValueError("GRPO compares the episodes of a group, so --group must be at least 2")
+    if settings.prompts < world.size:
+        raise ValueError(f"--prompts {settings.prompts} leaves some of the {world.size} processes without an example")
+    if settings.tracker != "none" and not find_spec(settings.tracker):
+        raise ImportError(f"--tracker {settings.tracker} needs: pip install {settings.tracker}")
 
 
 def check_tools(inputs: Inputs, dataset: Dataset) -> None:
@@ -143,12 +155,12 @@ def fitting(run: Run, examples: list[Example], what: str) -> list[Example]:
     limit = settings.max_context - min(settings.max_new_tokens, settings.max_context // 2)
     margin = len(run.chat.prompt([{"role": "system", "content": ""}, {"role": "user", "content": ""}]))
 
-    def fits(example: Example) -> bool:
-        messages = run.task.prompt(Episode(example))
+    def fits(example: Example, mode: Mode) -> bool:
+        messages = run.task.prompt(Episode(example, mode))
         most = sum(len(message["content"].encode()) + margin for message in messages)  # a token is at least a byte
         return most <= limit or len(run.chat.prompt(messages)) <= limit
 
-    kept = list(filter(fits, examples))
+    kept = [example for example in examples if all(fits(example, mode) for mode in get_args(Mode))]
     problem = f"their prompts are over {limit} tokens (--max-context less room for a turn)"
     if examples and not kept:
         raise DataError(f"none of the {what} examples can be used: {problem}")
@@ -159,8 +171,6 @@ def fitting(run: Run, examples: list[Example], what: str) -> list[Example]:
 
 def open_run(inputs: Inputs, dataset: Dataset, folder: Path, world: World) -> Run:
     run = Run(inputs.settings, inputs.method, inputs.task, dataset, folder, world)
-    dataset.train, dataset.held_out = (
-        fitting(run, dataset.train, "training"),
-        fitting(run, dataset.held_out, "held-out"),
-    )
+    dataset.train = fitting(run, dataset.train, "training")
+    dataset.held_out = fitting(run, dataset.held_out, "held-out")
     return run

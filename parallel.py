@@ -30,6 +30,8 @@ class World:
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         kind, _, index = device.partition(":")
+        if index and self.size > 1:
+            raise ValueError(f"under torchrun each process takes a GPU of its own: use --device cuda, not {device}")
         if device == "cpu":
             self.device = torch.device("cpu")
         elif kind == "cuda" and (index := index or os.environ.get("LOCAL_RANK", "0")).isdecimal():
@@ -39,7 +41,8 @@ class World:
             torch.cuda.set_device(self.device)
         else:
             raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
-        if self.size > 1 and not dist.is_initialized():
+        self.started_group = self.size > 1 and not dist.is_initialized()
+        if self.started_group:
             backend = "gloo" if kind == "cpu" else "cpu:gloo,cuda:nccl"
             dist.init_process_group(backend, timeout=timedelta(hours=2))  # a rank may wait out another's long rollout
 
@@ -86,7 +89,7 @@ class World:
         fully_shard(model, mesh=mesh, reshard_after_forward=False)
 
     def close(self) -> None:
-        if self.size > 1:
+        if self.started_group:
             dist.destroy_process_group()
 
 

@@ -1,9 +1,10 @@
-"""What a run writes down: its folder, its settings, a row per step and per episode, and the closing table."""
+"""What a run writes down: its settings, a row per step and per episode, and the closing table."""
 
 import json
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,45 +13,15 @@ import yaml
 
 from chat import Chat
 from episode import Episode, Group, Turn
+from folders import LOGS, flush, write_text, writing
 from run import Metrics, means
 from settings import Settings
 
-LOGS = {"sft": "warm_start.jsonl", "prepare": "prepare.jsonl", "rl": "metrics.jsonl", "episodes": "rollouts.jsonl"}
-RESULTS = ("config.yaml", "eval.json", "model", "best", "checkpoints", "report.html", *LOGS.values())
-
-
-def numbered(first: Path, number: int) -> Path:
-    return first if number == 1 else first.with_name(f"{first.name}-{number}")
-
-
-def claim_folder(first: Path) -> Path:
-    """Make the first of runs/name, runs/name-2, ... that does not exist yet."""
-    first.parent.mkdir(parents=True, exist_ok=True)
-    for number in count(1):
-        try:
-            numbered(first, number).mkdir()
-            break
-        except FileExistsError:
-            continue
-    return numbered(first, number)
-
-
-def write_text(path: Path, text: str) -> None:
-    """Replace a file in one step, so that a crash leaves the old one or the new one."""
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, encoding="utf-8")
-    flush(partial)
-    partial.replace(path)
+TABLE_WIDTH = 120
 
 
 def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
-
-
-def flush(path: Path) -> None:
-    """Wait until a file is on the disk."""
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
 
 
 def write_settings(out: Path, settings: Settings) -> None:
@@ -111,72 +82,94 @@ def episode_rows(step: int, groups: list[Group], chat: Chat) -> list[Metrics]:
 class Logs:
     """The run's JSON Lines files, cut back to `sizes` on opening so that a resumed run repeats no row."""
 
-    def __init__(self, out: Path, settings: Settings, sizes: dict[str, int]) -> None:
+    def __init__(self, out: Path, sizes: dict[str, int]) -> None:
         self.out, self.sizes = out, dict(sizes)
         for name in LOGS.values():
             if name in (LOGS["rl"], LOGS["episodes"]) or (out / name).exists():
                 with (out / name).open("ab") as file:
                     file.truncate(min(sizes.get(name, 0), file.tell()))
-        self.track = open_tracker(out, settings)
 
     def write(self, phase: str, row: Metrics, episodes: list[Metrics]) -> None:
         """Add one step. `sizes` moves on only once all of it is written."""
         sizes = {}
         for name, rows in ((LOGS[phase], [row]), (LOGS["episodes"], episodes)):
-            with (self.out / name).open("ab") as file:
+            with writing(self.out / name), (self.out / name).open("ab") as file:
                 file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
                 sizes[name] = file.tell()
         self.sizes |= sizes
-        self.track(phase, row)
 
-    def flush(self) -> None:
+    def flush(self) -> dict[str, int]:
+        """Put the rows on the disk, and return the sizes for a checkpoint."""
         for name in self.sizes:
             flush(self.out / name)
+        return dict(self.sizes)
 
 
-def open_tracker(out: Path, settings: Settings) -> Any:
+@contextmanager
+def tracker(out: Path, settings: Settings) -> Iterator[Callable[[str, Metrics], None]]:
     """A function that sends a phase's row to TensorBoard or to Weights & Biases, if one was asked for."""
-    try:
-        if settings.tracker == "tensorboard":
-            from torch.utils.tensorboard import SummaryWriter
 
-            writer = SummaryWriter(str(out / "tensorboard"))
-        elif settings.tracker == "wandb":
-            import wandb
+    def numbers(phase: str, row: Metrics) -> dict[str, float]:
+        return {f"{phase}/{name}": v for name, v in row.items() if isinstance(v, int | float) and name != "step"}
 
-            wandb.init(
-                project=os.environ.get("WANDB_PROJECT", "nanotoolrl"), name=out.name, dir=out, config=asdict(settings)
-            )
-            wandb.define_metric("*", step_metric="step")
-    except ImportError as error:
-        raise ImportError(f"--tracker {settings.tracker} needs: pip install {settings.tracker}") from error
+    if settings.tracker == "tensorboard":
+        from torch.utils.tensorboard import SummaryWriter
 
-    def track(phase: str, row: Metrics) -> None:
-        numbers = {f"{phase}/{name}": value for name, value in row.items() if isinstance(value, int | float)}
-        if settings.tracker == "tensorboard":
-            for name, value in numbers.items():
+        def add_scalars(phase: str, row: Metrics) -> None:
+            for name, value in numbers(phase, row).items():
                 writer.add_scalar(name, value, row["step"])
-            writer.flush()
-        elif settings.tracker == "wandb":
-            wandb.log(numbers | {"step": row["step"]})
 
-    return track
+        with SummaryWriter(str(out / "tensorboard"), flush_secs=10) as writer:
+            yield add_scalars
+    elif settings.tracker == "wandb":
+        import wandb
+
+        try:
+            project = os.environ.get("WANDB_PROJECT", "nanotoolrl")
+            session = wandb.init(project=project, name=out.name, dir=out, config=asdict(settings))
+        except wandb.Error as error:
+            raise ValueError(f"--tracker wandb: {error}") from error
+        with session:
+            session.define_metric("*", step_metric="step")
+            yield lambda phase, row: session.log(numbers(phase, row) | {"step": row["step"]})
+    else:
+        yield lambda phase, row: None
 
 
-def print_table(rows: dict[str, Metrics]) -> None:
-    """A row of scores for each name, with accuracy's 95% interval."""
-    names = dict.fromkeys(name for row in rows.values() for name, value in row.items() if isinstance(value, float))
-    columns = [name for name in names if name != "accuracy"]
-    table = [["", "count", "accuracy", "95% interval", *columns]]
-    for label, row in rows.items():
-        cells = ["-" if row.get(name) is None else f"{row[name]:.3f}" for name in columns]
-        table.append(
-            [label, str(row["count"]), f"{row['accuracy']:.3f}", "{:.3f}-{:.3f}".format(*row["interval"]), *cells]
-        )
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for label, *cells in table:
-        print(
-            label.ljust(widths[0]),
-            *(cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)),
-            sep="  ",
-        )
+def print_table(scores: list[tuple[str, Metrics]]) -> None:
+    """A row for each label, and under it one for each category. Columns that say nothing are only named."""
+    rows = []
+    for label, row in scores:
+        categories = row.get("categories", {})
+        rows += [(label, row), *((f"  {name}", part) for name, part in categories.items() if len(categories) > 1)]
+    columns = [
+        ["count", *(str(row["count"]) for _, row in rows)],
+        ["accuracy", *(f"{row['accuracy']:.3f}" for _, row in rows)],
+        ["95% interval", *("{:.3f}-{:.3f}".format(*row["interval"]) for _, row in rows)],
+    ]
+    silent: dict[str, list[str]] = {}
+    names = dict.fromkeys(name for _, row in rows for name, value in row.items() if isinstance(value, float))
+    for name in (name for name in names if name != "accuracy"):
+        cells = ["-" if row.get(name) is None else f"{row[name]:.3f}" for _, row in rows]
+        if cells == columns[1][1:]:
+            silent.setdefault("equal to accuracy", []).append(name)
+        elif set(cells) in ({"0.000"}, {"1.000"}):
+            silent.setdefault(f"always {cells[0][0]}", []).append(name)
+        else:
+            columns.append([name, *cells])
+    print_columns(["", *(label for label, _ in rows)], columns)
+    for reason, left_out in silent.items():
+        print(f"{reason}: {', '.join(left_out)}")
+
+
+def print_columns(labels: list[str], columns: list[list[str]]) -> None:
+    """Print as many columns as fit beside the labels, then the rest below in the same way."""
+    margin = [label.ljust(max(map(len, labels))) for label in labels]
+    lines = margin
+    for column in columns:
+        width = max(map(len, column)) + 2
+        if lines is not margin and len(lines[0]) + width > TABLE_WIDTH:
+            print(*lines, "", sep="\n")
+            lines = margin
+        lines = [line + cell.rjust(width) for line, cell in zip(lines, column, strict=True)]
+    print(*lines, sep="\n")

@@ -142,7 +142,7 @@ class Run:
     # Randomness and time
 
     def seed(self, *occasion: object) -> None:
-        """Derive all randomness from the seed and the occasion, such as ("rl", 7), so that a resumed run repeats it."""
+        """Derive all randomness from the seed and the occasion, such as ("rl", 7), so that a resume repeats it."""
         self.random.seed(repr((self.settings.seed, *occasion)))
         self.generator.manual_seed(self.random.getrandbits(48) + self.world.rank)
 
@@ -184,10 +184,12 @@ class Run:
             self.seconds["tools"] += (sampler or self.sampler).play(groups, partial(self.task.play, self), temperature)
             for group in groups:
                 for episode in group:
+                    if not episode.turns:
+                        raise ValueError(f"the task {self.task.name} sampled no turn for example {episode.example.id}")
                     grade(self.settings, self.task, episode, self.score)
 
     def demonstrate(self, examples: list[Example]) -> list[Episode]:
-        """The examples' demonstrations as episodes, with the real tools run."""
+        """The examples' demonstrations as episodes, with the real tools run. One too long to begin is left out."""
         scripts = {}
         for example in examples:
             mode, script = self.task.script(self.settings, example, self.random)
@@ -196,7 +198,7 @@ class Run:
         with self.world.together():
             write = rollout.recite(scripts, self.chat, self.settings.max_context)
             rollout.play([[episode] for episode in mine], partial(self.task.play, self), write)
-        return [group[0] for group in self.gather([[episode] for episode in mine])]
+        return [group[0] for group in self.gather([[episode] for episode in mine]) if group[0].turns]
 
     def gather(self, groups: list[Group]) -> list[Group]:
         """Every rank's groups, without their tools' state, which need not pickle."""
@@ -246,7 +248,11 @@ class Run:
     def score_for_update(self, groups: list[Group]) -> None:
         """The passes that must come before any update, and only those whose result is used."""
         settings, objective = self.settings, self.objective
-        turns = [turn for group in groups for episode in group for turn in episode.turns if objective.needs(turn)]
+        turns = [turn for group in groups for episode in group for turn in episode.turns]
+        with self.world.together():
+            if any(turn.advantages is None or turn.advantages.shape != (len(turn.ids),) for turn in turns):
+                raise ValueError(f"{settings.method}: credit must give every turn one advantage for each sampled token")
+        turns = list(filter(objective.needs, turns))
         several_steps = settings.epochs > 1 or 0 < settings.minibatch < settings.prompts * settings.group
         if several_steps:
             self.score_old(turns)
@@ -256,8 +262,9 @@ class Run:
     def update(self, groups: list[Group], objective: Objective) -> Metrics:
         """Train on the whole batch for `epochs` passes, a minibatch at a time. Returns the means over those steps."""
         logged = []
+        shuffler = random.Random(self.world.gather([self.random.random()])[0])  # one order on every rank
         for _ in range(self.settings.epochs):
-            order = self.random.sample(groups, len(groups)) if self.settings.minibatch else groups
+            order = shuffler.sample(groups, len(groups)) if self.settings.minibatch else groups
             episodes = [episode for group in order for episode in group]
             size = self.settings.minibatch or len(episodes)
             for start in range(0, len(episodes), size):

@@ -8,7 +8,7 @@ import argparse
 import difflib
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -33,12 +33,12 @@ class Settings:
     eval_data: tuple[str, ...] = setting((), "held-out files (default: a split of the data)")
     reward: str = setting("", "FILE.py:NAME of score(example, episode), in place of the outcome reward")
     tools: str = setting("", "FILE.py whose functions are the tools")
-    seed: int = setting(0, "decides the order of examples, the samples and new weights")
-    data_seed: int = setting(0, "decides the built-in data and the held-out split")
+    seed: int = setting(0, "decides the order of examples, the samples and new weights", high=2**32 - 1)
+    data_seed: int = setting(0, "decides the built-in data and the held-out split", high=2**32 - 1)
 
     # Evaluation and saving
     eval_size: int = setting(200, "held-out examples to score; 0 for all")
-    eval_every: int = setting(0, "RL steps between evaluations; 0 for none but the last", free=True)
+    eval_every: int = setting(0, "RL steps between evaluations, keeping the best model; 0 for none", free=True)
     save_every: int = setting(20, "steps between checkpoints; 0 for only at the end of a phase", free=True)
     tracker: Literal["none", "tensorboard", "wandb"] = setting("none", "where else metrics go", free=True)
 
@@ -131,13 +131,17 @@ class Settings:
 FIELDS = {entry.name: entry for entry in fields(Settings)}
 
 
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
 def convert(name: str, value: Any) -> Any:
     """A flag's text or a YAML value as the setting's own type. YAML itself reads 1e-6 as text."""
     if name not in FIELDS:
-        close = difflib.get_close_matches(name, FIELDS, n=1)
-        raise ValueError(f"there is no setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        raise ValueError(f"there is no setting {name!r}{suggestion(name, FIELDS)}")
     kind, (low, high) = FIELDS[name].type, FIELDS[name].metadata["range"]
-    if get_origin(kind) is tuple:
+    if get_origin(kind) is tuple and not isinstance(value, dict):
         return tuple(map(str, value if isinstance(value, list | tuple) else [value] if value else []))
     text = "" if value is None else str(value)
     if kind is str and not isinstance(value, list | dict):
@@ -148,7 +152,7 @@ def convert(name: str, value: Any) -> Any:
         return text.lower()
     if kind in (int, float):
         try:
-            number = int(text) if text.isdecimal() else float(text)
+            number = float(text)
         except ValueError:
             number = math.nan
         if math.isfinite(number) and low <= number <= high and (kind is float or number == int(number)):
@@ -156,6 +160,7 @@ def convert(name: str, value: Any) -> Any:
     span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
     expected: dict[Any, str] = {
         str: "text",
+        tuple[str, ...]: "a file or a list of files",
         bool: "true or false",
         int: f"a whole number {span}",
         float: f"a number {span}",
@@ -172,6 +177,16 @@ def read_yaml(path: Path, pocket: bool = False) -> dict[str, Any]:
         return {name: convert(name, value) for name, value in named.items()}
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}") from error
+
+
+def find_config(path: Path) -> Path:
+    """A file, or else the one of that name in configs/."""
+    presets = {file.stem: file for file in CONFIGS.glob("*.yaml")}
+    if path.is_file():
+        return path
+    if str(path) not in presets:
+        raise FileNotFoundError(f"--config {path} is neither a file nor in configs/{suggestion(str(path), presets)}")
+    return presets[str(path)]
 
 
 def layered(given: dict[str, Any], task: str) -> Settings:
@@ -212,12 +227,11 @@ class Parser(argparse.ArgumentParser):
         flags, unknown = self.parse_known_args(argv)
         try:
             if unknown:
-                convert(unknown[0].lstrip("-").partition("=")[0].replace("-", "_"), None)
-                raise ValueError(f"unknown flag {unknown[0]}")
+                flag = unknown[0].partition("=")[0]
+                raise ValueError(f"there is no flag {flag}{suggestion(flag, self._option_string_actions)}")
             given = {name: convert(name, value) for name in FIELDS if (value := getattr(flags, name)) is not None}
             if flags.config:
-                preset = CONFIGS / f"{flags.config}.yaml"
-                path = preset if preset.exists() and not flags.config.exists() else flags.config
+                path = find_config(flags.config)
                 given = read_yaml(path, pocket=(read_yaml(path) | given).get("model") == "pocket") | given
         except (ValueError, OSError) as error:
             self.error(" ".join(str(error).split()))

@@ -11,14 +11,14 @@ def grpo_advantages(rewards: Tensor, divide_by_std: bool = True, eps: float = 1e
     """Score each of a group's G episodes against the others. Rewards are (G,) or (P, G).
 
     DeepSeekMath (arXiv:2402.03300), Sec. 4.1.2: A_i = (R_i - mean R) / (std R + eps), here with the population std.
-    Dr. GRPO (arXiv:2503.20783) does not divide. A tied group gets exactly 0, whatever the rounding of its mean.
+    Dr. GRPO (arXiv:2503.20783) does not divide. A tied group gets exactly 0, also if it is 0.1 + 0.2 against 0.3.
 
     >>> grpo_advantages(torch.tensor([[1.0, 0.0], [0.7, 0.7]])).round(decimals=3).tolist()
     [[1.0, -1.0], [0.0, 0.0]]
     """
     std, mean = torch.std_mean(rewards, dim=-1, keepdim=True, correction=0)
     advantages = (rewards - mean) / (std + eps) if divide_by_std else rewards - mean
-    tied = (rewards == rewards[..., :1]).all(dim=-1, keepdim=True)
+    tied = ((rewards - rewards[..., :1]).abs() <= 1e-9).all(dim=-1, keepdim=True)
     return advantages.masked_fill(tied, 0.0)
 
 

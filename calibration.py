@@ -16,14 +16,15 @@ def auc(scores: Sequence[float], labels: Sequence[bool]) -> float | None:
     if positive.all() or not positive.any():
         return None
     negatives = np.sort(values[~positive])
-    below, not_above = (np.searchsorted(negatives, values[positive], side) for side in ("left", "right"))  # type: ignore[call-overload]
+    below = np.searchsorted(negatives, values[positive], side="left")
+    not_above = np.searchsorted(negatives, values[positive], side="right")
     return float((below + not_above).mean() / 2 / len(negatives))
 
 
 def calibration_bins(predictions: Sequence[float], outcomes: Sequence[bool], bins: int = 10) -> list[dict[str, float]]:
     """For each bin of equal width that is not empty: the mean prediction, the rate of success, and the count."""
     predicted, observed = np.array(predictions), np.array(outcomes, dtype=float)
-    index = np.minimum((predicted * bins).astype(int), bins - 1)
+    index = (predicted * bins).astype(int).clip(0, bins - 1)
     members = [index == number for number in np.unique(index)]
     return [
         {"predicted": float(predicted[rows].mean()), "observed": float(observed[rows].mean()), "count": int(rows.sum())}

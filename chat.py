@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer, GenerationConfig
 
@@ -32,22 +33,32 @@ class Chat:
         after_reply = rendered.partition("<<reply>>")[2]
         closer = self.control.search(after_reply.partition("<<text>>")[0])
         self.end = control[closer[0]] if closer else self.tokenizer.eos_token_id
+        if self.end is None:
+            raise ValueError(f"{folder}: no token ends a turn, neither in the chat template nor as eos_token")
         self.next_turn = after_reply[closer.end() :] if closer else after_reply
         listed = self.generation.eos_token_id
-        self.ends = {self.end, self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {
-            None
-        }
+        listed = listed if isinstance(listed, list) else [listed]
+        self.ends = {id_ for id_ in (self.end, self.tokenizer.eos_token_id, *listed) if id_ is not None}
 
         self.piece = cache(lambda token: self.decode([token]))
-        self.encode_trusted = lru_cache(4096)(lambda text: self.backend.encode(text, add_special_tokens=False).ids)
+        self.cached_ids = lru_cache(4096)(lambda text: self.backend.encode(text, add_special_tokens=False).ids)
 
     def render(self, messages: Messages) -> str:
         # Llama 3's template would write today's date, and a resumed run would see other prompts.
         options = {"tokenize": False, "add_generation_prompt": True, "date_string": "26 Jul 2024"}
-        return self.tokenizer.apply_chat_template(messages, **options)
+        try:
+            return self.tokenizer.apply_chat_template(messages, **options)
+        except TemplateError as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise ValueError(f"the model's chat template refused a dialogue of {roles}: {error}") from error
+
+    def encode_trusted(self, text: str) -> list[int]:
+        """The ids of text whose control tokens are meant. A copy, so that no caller can change the cached list."""
+        return list(self.cached_ids(text))
 
     def escape(self, text: str) -> str:
         """Put a space into anything that spells a control token, so that it is read as the text it is."""
+        text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair; the tokenizer cannot
         return self.control.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
 
     def prompt(self, messages: Messages) -> list[int]:
@@ -87,4 +98,5 @@ class Chat:
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
         self.generation.eos_token_id = sorted(self.ends)
-        self.generation.save_pretrained(folder)
+        # Not save_pretrained, which refuses what many published models have, such as a temperature without do_sample.
+        self.generation.to_json_file(folder / "generation_config.json")

@@ -108,8 +108,6 @@ def confidence_weights(logprobs: Tensor, eligible: Tensor, correct: bool, rho: f
     """
     if not eligible.any():
         return torch.ones_like(logprobs)
-    if correct:
-        chosen = logprobs < logprobs[eligible].quantile(rho)
-    else:
-        chosen = logprobs > logprobs[eligible].quantile(1 - rho)
+    low, high = (logprobs[eligible].quantile(share) for share in (rho, 1 - rho))
+    chosen = logprobs < low if correct else logprobs > high
     return torch.where(chosen & eligible, weight, 1.0)

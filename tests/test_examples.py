@@ -1,0 +1,78 @@
+"""The examples, run by the commands in docs/extending.md, and the worked examples of the papers' pages."""
+
+import doctest
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import data
+import plugins
+import train
+from episode import Episode, ToolResult, Turn
+from tools import Toolbox
+
+ROOT = Path(__file__).parent.parent
+SMALL = "--model pocket --sft-steps 2 --sft-batch 2 --steps 2 --prompts 2 --group 3 --eval-size 2 --max-new-tokens 8"
+PAGE = (ROOT / "docs/extending.md").read_text().replace("\\\n", "")
+COMMANDS = re.findall(r"^python train\.py ([^#\n]*examples/[^#\n]*)", PAGE, re.MULTILINE)
+
+
+@pytest.fixture(autouse=True)
+def in_the_repository(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+def test_the_page_has_a_command_for_each_example():
+    for name in ("my_tools.py", "my_reward.py", "my_method.py"):
+        assert any(name in command for command in COMMANDS)
+    assert all(len(file.read_text().splitlines()) < 60 for file in (ROOT / "examples").glob("*.py"))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_documented_command_trains(command, tmp_path):
+    train.main(*train.parser.read([*shlex.split(command), *SMALL.split(), "--out", str(tmp_path)]))
+    rows = [json.loads(line) for line in (tmp_path / "rollouts.jsonl").read_text().splitlines()]
+    assert len(rows) == 2 * 2 * 3 and (tmp_path / "model/config.json").exists()
+    if "--reward" in command:
+        assert all(row["parts"].keys() == {"basket", "total", "waste"} for row in rows)
+
+
+def test_every_demonstration_of_the_shop_fills_the_basket_and_earns_full_marks():
+    toolbox, score = Toolbox("examples/my_tools.py"), plugins.load_function("examples/my_reward.py:score")
+    for example in data.read("examples/shop.jsonl"):
+        episode = Episode(example, turns=[Turn([])], state=toolbox.new_state(), correct=True)
+        assert score(example, episode)["basket"] == 0
+        total = 0
+        for call in [call for step in example.demonstration for call in step.calls or []]:
+            output = toolbox.call(episode.state, call["name"], call["arguments"])
+            episode.turns[0].tools.append(ToolResult(call["name"], "", output))
+            if call["name"] == "price":
+                total += int(output) * example.extra["wanted"][call["arguments"]["item"]]
+        assert example.answers == [str(total)]
+        assert score(example, episode) == {"basket": 0.5, "total": 0.5, "waste": 0}
+    episode.turns[0].tools += [ToolResult("price", "", "")] * 2
+    assert score(example, episode)["waste"] == pytest.approx(-0.1)
+
+
+def test_rloo_compares_each_episode_with_the_mean_of_the_others():
+    group = [Episode(None, turns=[Turn([], [1, 2]), Turn([], [3])], reward=reward) for reward in (1.0, 0.0, 0.5)]
+    plugins.load_module("examples/my_method.py").METHOD.credit(None, [group])
+    assert [episode.joined("advantages").tolist() for episode in group] == [[0.75] * 3, [-0.75] * 3, [0.0] * 3]
+
+
+@pytest.mark.parametrize("page", ["r2if", "eapo", "carl", "chatr1", "extending"])
+def test_the_numbers_on_a_page_are_what_the_code_gives(page):
+    text = re.sub(r"^```.*$", "", (ROOT / f"docs/{page}.md").read_text(), flags=re.MULTILINE)
+    failed, attempted = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, page, None, 0))
+    assert attempted and not failed
+
+
+def test_the_task_on_the_page_trains(tmp_path):
+    [source] = [block for block in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if "METHOD =" in block]
+    (tmp_path / "twice.py").write_text(source)
+    train.main(*train.parser.read(["--method", f"{tmp_path}/twice.py", *SMALL.split(), "--out", f"{tmp_path}/run"]))
+    rows = [json.loads(line) for line in (tmp_path / "run/rollouts.jsonl").read_text().splitlines()]
+    assert {len(row["turns"]) for row in rows} == {2}

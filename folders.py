@@ -69,18 +69,18 @@ def occupy(out: Path | None, default: Path, resume: bool, world: World) -> Itera
                 if resume:
                     for name in ("model", "best", "checkpoints/reference"):
                         recover(out / name)
-                elif taken := [name for name in RESULTS if (out / name).exists()]:
-                    raise FileExistsError(
-                        f"{out} already holds {taken[0]}: add --resume to go on with it, or choose another --out"
-                    )
-                elif made:
-                    stack.callback(remove_if_unused, out)
+                elif taken := [name for name in (*RESULTS, "pocket") if (out / name).exists()]:
+                    resumable = "add --resume to go on with it, or " if "config.yaml" in taken else ""
+                    raise FileExistsError(f"{out} already holds {taken[0]}: {resumable}choose another --out")
+                else:
+                    stack.callback(remove_if_unused, out, made)
         yield Path(world.gather([str(out)])[0])
 
 
-def remove_if_unused(out: Path) -> None:
+def remove_if_unused(out: Path, made: bool) -> None:
+    """Take back what a run wrote before it was refused."""
     if not any((out / name).exists() for name in RESULTS):
-        shutil.rmtree(out, ignore_errors=True)
+        shutil.rmtree(out if made else out / "pocket", ignore_errors=True)
 
 
 def flush(path: Path) -> None:

@@ -1,11 +1,14 @@
 """From what the user gave to a `Run`. The data is checked first, so that bad input stops before any model loads."""
 
+import json
 import random
 import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
+
+from safetensors import SafetensorError, safe_open
 
 import data
 import plugins
@@ -132,7 +135,16 @@ def check_tools(inputs: Inputs, dataset: Dataset) -> None:
 
 
 def find_model(name: str) -> Path:
+    """The model's folder, once its files are known to be whole and its architecture supported."""
     folder = model_folder(name)
+    for file in (*folder.glob("*config.json"), *folder.glob("tokenizer.json"), *folder.glob("model*.safetensors")):
+        try:
+            if file.suffix == ".json":
+                json.loads(file.read_bytes())
+            else:
+                safe_open(file, framework="pt")
+        except (ValueError, SafetensorError) as error:
+            raise ValueError(f"{file} is damaged: {error}") from error
     read_config(folder)
     return folder
 

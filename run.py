@@ -87,7 +87,9 @@ class Run:
         self.limits = Limits(
             settings.max_new_tokens, settings.max_context, cache_tokens, self.micro_tokens, settings.cuda_graphs
         )
-        if not on_cuda:
+        if on_cuda:
+            torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and no two trees are alike
+        else:
             set_up_cpu()
         self.chat = Chat(folder)
         self.critic: Learner | None = None

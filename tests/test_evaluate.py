@@ -1,0 +1,79 @@
+"""evaluate.py on models and on files of predictions."""
+
+import json
+
+import pytest
+from tiny_runs import flags, read_rows, run, write_inputs, write_rows
+
+import evaluate
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    return write_inputs(tmp_path_factory.mktemp("inputs"))
+
+
+@pytest.fixture(scope="module")
+def trained(inputs):
+    run(*flags(inputs, lora_rank=2, sft_lr=0.05, eval_size=3, out=inputs / "run"))
+    return inputs / "run"
+
+
+def score(out, *arguments):
+    evaluate.main(*evaluate.parser.read([*map(str, arguments), f"--out={out}"]))
+    return json.loads((out / "eval.json").read_text())["final"]
+
+
+def test_a_runs_config_scores_its_model_on_its_held_out_examples(trained, tmp_path):
+    stages, scores = (
+        json.loads((trained / "eval.json").read_text()),
+        score(tmp_path, "--config", trained / "config.yaml"),
+    )
+    assert scores["count"] == stages["final"]["count"]
+    assert scores["score"] == stages["final"]["score"] != stages["base"]["score"]
+
+
+def test_other_files_are_scored_whole_unless_told(inputs, trained, tmp_path):
+    arguments = ["--config", trained / "config.yaml", "--data", inputs / "calls.jsonl"]
+    assert [score(tmp_path, *arguments, *size)["count"] for size in ([], ["--eval-size=4"])] == [10, 4]
+
+
+def test_predictions_of_several_files_make_one_table(tmp_path, capsys):
+    towns = [{"id": f"t{n}", "question": f"Town {n}?", "answers": ["Lima"], "category": "ab"[n % 2]} for n in range(4)]
+    files = (
+        write_rows(tmp_path / "towns.jsonl", towns),
+        write_rows(tmp_path / "sums.jsonl", [{"question": "1+1?", "answers": ["2"]}]),
+    )
+    outputs = {
+        "t0": "<answer>Lima</answer>",
+        "t1": "<search>town</search><information><answer>Lima</answer></information>",  # shown to it, not said by it
+        "t2": "<search>town</search><information>Lima</information><answer>lima</answer>",
+        "0": "<answer>2</answer>",
+        "stray": "",
+    }
+    predictions = write_rows(tmp_path / "out.jsonl", [{"id": id_, "output": text} for id_, text in outputs.items()])
+    scores = score(tmp_path / "eval", "--method=searchr1", "--data", *files, "--predictions", predictions)
+    assert [row["correct"] for row in read_rows(tmp_path / "eval" / "scores.jsonl")] == [True, False, True, False, True]
+    assert scores["files"][str(files[0])]["interval"] == pytest.approx([0.150, 0.850], abs=1e-3)  # Wilson's, 2 of 4
+    printed = capsys.readouterr()
+    assert [line.split()[:3] for line in printed.out.splitlines()[1:6]] == [
+        ["towns.jsonl", "4", "0.500"],
+        ["a", "2", "1.000"],
+        ["b", "2", "0.000"],
+        ["sums.jsonl", "1", "1.000"],
+        ["all", "5", "0.600"],
+    ]
+    assert "1 of 5 examples have no prediction" in printed.err and "1 predictions have an id" in printed.err
+
+
+def test_what_is_refused(inputs, trained, tmp_path):
+    calls, predictions = inputs / "calls.jsonl", write_rows(tmp_path / "out.jsonl", [{"id": "x", "output": ""}])
+    twin = write_rows(tmp_path / "twin.jsonl", read_rows(calls))
+    for out, arguments, message in [
+        (tmp_path, ["--data", calls], "give --model"),
+        (tmp_path, ["--data", calls, "--predictions", predictions], "no id in .* is in the data"),
+        (tmp_path, ["--data", calls, twin, "--predictions", predictions], "more than one data file"),
+        (trained, ["--config", trained / "config.yaml"], "holds a training run"),
+    ]:
+        with pytest.raises((ValueError, OSError), match=message):
+            score(out, *arguments)

@@ -195,7 +195,8 @@ def add_spans(episode: Row) -> None:
     """
     counts = Counter(advantage for turn in episode["turns"] for advantage in turn["token_advantages"])
     has_critic = any("value" in turn for turn in episode["turns"])
-    reweighted = counts.most_common()[1][0] if len(counts) == 2 and not has_critic else None
+    two_levels = len(counts) == 2 and not math.isclose(*counts, abs_tol=1e-3)  # closer is the drift of a KL reward
+    reweighted = counts.most_common()[1][0] if two_levels and not has_critic else None
     episode["reweighted"], room = counts[reweighted], TOKENS
     for turn in episode["turns"]:
         tokens = list(zip(turn["tokens"], turn["token_advantages"], strict=True))[:room]

@@ -92,6 +92,8 @@ def test_marks_reweighted_tokens_and_counts_identical_episodes(tmp_path):
     page = Page(write_run(tmp_path, [episode(turns=turns)] * 3))
     assert page.of_class("reweighted") == ["reweighted token", "b", "d"]
     assert "× 3" in page.of_class("badge")
+    drifting = [turn(["a", "b", "c"], [1.0, 1.0, 1.0001])]
+    assert not Page(write_run(tmp_path, [episode(turns=drifting)])).of_class("reweighted")
 
 
 def test_details_and_calibration(tmp_path):

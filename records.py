@@ -151,10 +151,10 @@ def print_table(scores: list[tuple[str, Metrics]]) -> None:
     names = dict.fromkeys(name for _, row in rows for name, value in row.items() if isinstance(value, float))
     for name in (name for name in names if name != "accuracy"):
         cells = ["-" if row.get(name) is None else f"{row[name]:.3f}" for _, row in rows]
-        if cells == columns[1][1:]:
-            silent.setdefault("equal to accuracy", []).append(name)
-        elif set(cells) in ({"0.000"}, {"1.000"}):
+        if set(cells) in ({"0.000"}, {"1.000"}):
             silent.setdefault(f"always {cells[0][0]}", []).append(name)
+        elif cells == columns[1][1:]:
+            silent.setdefault("equal to accuracy", []).append(name)
         else:
             columns.append([name, *cells])
     print_columns(["", *(label for label, _ in rows)], columns)

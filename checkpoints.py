@@ -73,6 +73,8 @@ def restore(run: Run, out: Path) -> State:
     """Put the run back as its newest checkpoint has it. With none, it starts from the beginning."""
     fresh = State(ranks=run.world.size, data=data_checksum(run))
     if not saved(out):
+        if (out / "model").exists() and not reference_path(out).exists():
+            raise FileNotFoundError(f"cannot resume {out}: its checkpoints are gone, and a new start would erase it")
         return fresh
     folder = saved(out)[-1]
     try:

@@ -19,7 +19,6 @@ import json
 import re
 import sys
 from collections import Counter
-from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -104,7 +103,7 @@ def grade_predictions(inputs: Inputs, examples: list[Example], path: str) -> lis
 def settings_to_score(flags: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
     """With a run's config.yaml as --config, the model is the one that it trained, and --data names other files."""
     given = given | {"lora_rank": 0}
-    if flags.config and not flags.model and not flags.predictions and (flags.config.parent / "checkpoints").is_dir():
+    if flags.config and not flags.model and not flags.predictions and (flags.config.parent / "metrics.jsonl").exists():
         given["model"] = str(flags.config.parent / "model")
         if not Path(given["model"]).is_dir():
             raise FileNotFoundError(f"{flags.config.parent} has no model/ yet: finish the run, or give --model")
@@ -127,13 +126,14 @@ def main(flags: argparse.Namespace, given: dict[str, Any]) -> None:
         dataset = load_dataset(inputs)
         files, dataset.train = {"held-out": dataset.held_out}, []
 
-    with closing(World(inputs.settings.device)) as world:
-        if flags.predictions:
-            episodes = grade_predictions(inputs, dataset.held_out, flags.predictions)
-        else:
-            check_tools(inputs, dataset)
-            run = open_run(inputs, dataset, find_model(inputs.settings.model), world)
-            episodes = play_held_out(run, dataset.held_out)
+    world = World(inputs.settings.device)
+    if flags.predictions:
+        episodes = grade_predictions(inputs, dataset.held_out, flags.predictions)
+    else:
+        check_tools(inputs, dataset)
+        run = open_run(inputs, dataset, find_model(inputs.settings.model), world)
+        episodes = play_held_out(run, dataset.held_out)
+    world.close()
     # An episode from another rank holds a copy of its example, so the two are matched by their order.
     played = {id(example): episode for example, episode in zip(dataset.held_out, episodes, strict=True)}
     by_file = {path: [played[id(e)] for e in examples if id(e) in played] for path, examples in files.items()}

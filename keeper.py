@@ -45,7 +45,6 @@ class Keeper:
         settings, dataset = inputs.settings, load_dataset(inputs)
         with ExitStack() as stack:
             world = World(settings.device)
-            stack.callback(world.close)
             check_training(inputs, world)
             self.out = out = stack.enter_context(occupy(out, default_folder(given), flags.resume, world))
             check_tools(inputs, dataset)
@@ -106,7 +105,9 @@ class Keeper:
                 if not error:
                     raise
                 print(f"warning: {failure}", file=sys.stderr)  # the first error is the one to end with
-            if error and world.leader:
+            if not error:
+                world.close()
+            elif world.leader:
                 print(f"to go on, add: --resume --out {self.out}", file=sys.stderr)
 
     def optimiser_steps(self) -> int:

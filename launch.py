@@ -22,3 +22,7 @@ def main() -> None:
         runpy.run_module(command, run_name="__main__")
     else:
         sys.exit(USAGE)
+
+
+if __name__ == "__main__":
+    main()

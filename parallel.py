@@ -89,6 +89,7 @@ class World:
         fully_shard(model, mesh=mesh, reshard_after_forward=False)
 
     def close(self) -> None:
+        """Only after success. A rank that fails must just exit: closing could wait for ranks that wait for it."""
         if self.started_group:
             dist.destroy_process_group()
 

@@ -195,7 +195,8 @@ def layered(given: dict[str, Any], task: str) -> Settings:
     for name in (task, given.get("method", Settings.method)):
         if name.isidentifier() and (CONFIGS / f"{name}.yaml").exists():
             values |= read_yaml(CONFIGS / f"{name}.yaml", pocket=given.get("model") == "pocket")
-    return Settings(**values | given | {"task": task})
+    values |= given | {"task": task}
+    return Settings(**values)
 
 
 class Parser(argparse.ArgumentParser):

@@ -36,12 +36,11 @@ def warm_start_step(examples: list[Example], run: Run, step: int) -> tuple[Metri
     episodes = run.demonstrate(run.draw(examples, settings.sft_batch, "sft", step))
     for episode in episodes:
         episode.spread("advantages", torch.ones(episode.sampled_tokens))
-    schedule = min(
-        (step + 1) / max(1, settings.sft_steps / 10), (settings.sft_steps - step) / settings.sft_steps / 0.9, 1
-    )
+    done = step / settings.sft_steps  # the rate rises for a tenth of the steps, then falls to 0
+    schedule = min(1, (step + 1) / settings.sft_steps / 0.1, (1 - done) / 0.9)
     logged = run.policy.step(episodes, Objective(settings.sft_lr * schedule, max_grad_norm=settings.max_grad_norm))
     logged.pop("loss", None)  # always -1; nll is the supervised loss
-    return logged, []
+    return logged | {"whole_demonstrations": sum(not episode.cut_off for episode in episodes)}, []
 
 
 def rl_step(run: Run, step: int) -> tuple[Metrics, list[Group]]:
@@ -64,8 +63,9 @@ def demonstrated(run: Run) -> list[Example]:
     """The training examples that the warm start draws from."""
     settings, rng = run.settings, random.Random(run.settings.seed)
     examples = [example for example in run.dataset.train if run.task.script(settings, example, rng)[1]]
-    if settings.sft_steps and not examples:
-        print("the data has no demonstrations and none can be built, so there is no warm start", file=sys.stderr)
+    if settings.sft_steps and run.world.leader and len(examples) < len(run.dataset.train):
+        found = f"{len(examples)} of {len(run.dataset.train)} examples have a demonstration that this task can play"
+        print(found if examples else f"{found}, so there is no warm start", file=sys.stderr)
     return rng.sample(examples, min(len(examples), settings.sft_examples or len(examples)))
 
 

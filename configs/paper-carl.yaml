@@ -25,7 +25,7 @@ context_tokens: 256
 retriever: bm25
 top_k: 3
 
-# Ours: not given in what we read of them
+# Ours: chosen here, and not checked against the paper or its code
 model: Qwen/Qwen2.5-7B-Instruct # the paper's sizes are 7B and 3B
 sft_batch: 64 # these three matter only with --sft-steps
 sft_lr: 1e-5

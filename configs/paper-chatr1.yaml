@@ -24,7 +24,7 @@ max_calls: 2
 retriever: intfloat/e5-base-v2
 top_k: 3
 
-# Ours: not given in what we read of them
+# Ours: chosen here, and not checked against the paper or its code
 model: Qwen/Qwen2.5-3B-Instruct # the paper's size is 3B
 sft_batch: 64 # these three matter only with --sft-steps
 sft_lr: 1e-5

@@ -91,7 +91,7 @@ def test_stopping_after_every_step_of_every_phase_changes_nothing(inputs, tmp_pa
 
 
 def test_resuming_a_run_whose_episodes_call_tools(inputs, tmp_path):
-    given = flags(inputs, "carl", sft_steps=120, sft_lr=0.02, max_new_tokens=48, context_tokens=24, temperature=0.7)
+    given = flags(inputs, "chatr1", sft_steps=80, sft_lr=0.02, max_new_tokens=40, temperature=0.7)
     run(*given, "--steps=1", "--out", tmp_path / "short")
     run("--resume", "--steps=3", "--out", tmp_path / "short")
     run(*given, "--out", tmp_path / "long")
@@ -284,6 +284,13 @@ def test_a_checkpoint_that_does_not_fit_is_refused(unbroken, tmp_path, file, old
     path.write_bytes(path.read_bytes().replace(old, new, 1))
     with pytest.raises(ValueError, match=message):
         run("--resume", "--out", tmp_path / "copy")
+
+
+def test_a_run_without_its_checkpoints_is_not_started_over(unbroken, tmp_path):
+    out = shutil.copytree(unbroken, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(FileNotFoundError, match="its checkpoints are gone"):
+        run("--resume", "--out", out)
+    assert len(read_rows(out / "metrics.jsonl")) == 3
 
 
 def test_a_rerun_takes_a_new_folder_and_resume_the_newest(inputs, tmp_path, monkeypatch):

@@ -93,7 +93,15 @@ def test_demonstrations_that_do_not_fit_are_passed_over(inputs, tmp_path):
     rows = [row | {"reasoning": "why " * 900} for row in read_rows(inputs / "calls.jsonl")]
     data = write_rows(tmp_path / "wordy.jsonl", rows)
     run(*flags(inputs, data=data, max_context=800, empty_reasoning=0, steps=0, out=tmp_path / "run"))
-    assert ["nll" in row for row in read_rows(tmp_path / "run" / "warm_start.jsonl")] == [False, False]
+    assert [row["whole_demonstrations"] for row in read_rows(tmp_path / "run" / "warm_start.jsonl")] == [0, 0]
+
+
+def test_data_without_demonstrations_trains_without_a_warm_start(inputs, tmp_path, capsys):
+    data = write_rows(tmp_path / "bare.jsonl", [{"question": f"Who is {n}?"} for n in range(5)])
+    run(*flags(inputs, "searchr1", data=data, steps=1, out=tmp_path / "run"))
+    printed = capsys.readouterr()
+    assert "so there is no warm start" in printed.err and "after warm start" not in printed.out
+    assert len(read_rows(tmp_path / "run" / "metrics.jsonl")) == 1
 
 
 @pytest.mark.parametrize(

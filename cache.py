@@ -14,7 +14,7 @@ Shapes: L layers, K key-value heads, R query heads per key-value head, D head si
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -139,6 +139,7 @@ class Batch:
         self.uniforms = torch.zeros(shape.steps, rows, device=device)
         self.sampled = torch.zeros(shape.steps, rows, dtype=torch.long, device=device)
         self.logprobs = torch.zeros(shape.steps, rows, device=device)
+        self.histories = np.zeros(rows, dtype=np.int64)  # rows have the same number while they hold the same tokens
         self.graphs: dict[float, torch.cuda.CUDAGraph] = {}
 
     def load(self, cache: PrefixCache, tiles: list[Tile], paths: list[np.ndarray], tokens: list[int]) -> list[int]:
@@ -165,6 +166,7 @@ class Batch:
         self.bias[:, 0] = torch.from_numpy(filled).float().log()
         self.tokens[rows] = torch.tensor(tokens, device=self.model.device)
         self.positions.copy_(torch.from_numpy(filled.sum(axis=1)))
+        self.histories[rows] = [path[-1] if len(path) else -1 for path in paths]
         self.taken.zero_()
         self.slot.fill_(first_free)
         return rows
@@ -184,12 +186,32 @@ class Batch:
         from_prefix = torch.bmm(on_prefix.reshape(*by_tile.shape[:2], -1), self.prefix_values[layer])
         return torch.bmm(on_suffix, suffix_values).add_(from_prefix.view_as(by_row)).view_as(queries)
 
-    def step(self, temperature: float) -> None:
-        """Feed each row its token and draw the next. Temperature 0 takes the likeliest."""
+    def distinct_logits(self, live: list[int]) -> Tensor:
+        """Logits (B, V) from running the model once per distinct live row. Samples of a group often start alike."""
+        sequences = self.histories[live] * self.vocabulary + self.tokens.numpy()[live]
+        _, firsts, numbers = np.unique(sequences, return_index=True, return_inverse=True)
+        self.histories[:] = 0
+        self.histories[live] = numbers
+        count = min(len(self.tokens), round_up(len(firsts), 4))  # each new size of matmul is compiled anew
+        distinct, copies = torch.from_numpy(np.resize(np.array(live)[firsts], count)), torch.from_numpy(self.histories)
+
+        def attend(layer: int, *projections: Tensor) -> Tensor:  # every row still keeps its own keys and values
+            return self.attend(layer, *(x.index_select(1, copies) for x in projections)).index_select(1, distinct)
+
+        hidden = self.model(self.tokens[distinct], self.positions[distinct], attend)
+        return self.model.head(hidden).index_select(0, copies)
+
+    def step(self, temperature: float, live: list[int] | None = None) -> None:
+        """Feed each row its token and draw the next. Temperature 0 takes the likeliest.
+
+        The CPU names its `live` rows, and so saves the work on finished and on equal ones. A graph cannot.
+        """
         self.bias.index_fill_(2, self.slot + self.shape.prefix, 0.0)
-        hidden = self.model(self.tokens, self.positions, self.attend)
-        logits = self.model.head(hidden)[:, : self.vocabulary].float()  # (B, V)
-        probabilities = (logits / (temperature or 1.0)).softmax(dim=1)
+        if live is None:
+            logits = self.model.head(self.model(self.tokens, self.positions, self.attend))
+        else:
+            logits = self.distinct_logits(live)
+        probabilities = (logits[:, : self.vocabulary].float() / (temperature or 1.0)).softmax(dim=1)  # (B, V)
         if temperature == 0:
             tokens = probabilities.max(dim=1, keepdim=True).indices
         else:  # invert the cumulative distribution: many times faster than torch.multinomial
@@ -203,12 +225,12 @@ class Batch:
         self.taken += 1
         self.slot += 1
 
-    def replay(self, temperature: float, pool: tuple[int, int]) -> None:
+    def replay(self, temperature: float, pool: Any, stream: torch.cuda.Stream) -> None:
         """`step` from a CUDA graph. The first call runs it for real, which warms it up, and then records it."""
         if temperature in self.graphs:
             self.graphs[temperature].replay()
             return
         self.step(temperature)
         self.graphs[temperature] = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graphs[temperature], pool=pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+        with torch.cuda.graph(self.graphs[temperature], pool, stream, capture_error_mode="thread_local"):
             self.step(temperature)

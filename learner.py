@@ -92,7 +92,7 @@ class Objective:
     max_grad_norm: float = 1.0
 
     def needs(self, turn: Turn) -> bool:
-        """Whether the turn has any gradient. One of a tied group has none, unless a term besides the advantage is on."""
+        """Whether the turn has a gradient. In a tied group it has none, unless a KL, entropy or value term is on."""
         return bool(self.value or self.kl or self.entropy or (turn.advantages is not None and turn.advantages.any()))
 
 
@@ -159,7 +159,7 @@ class Learner:
         self.weights = model.trained()
         head = [weight for name, weight in self.weights.items() if "value_head" in name]
         backbone = [weight for name, weight in self.weights.items() if "value_head" not in name]
-        self.optimizer = torch.optim.AdamW([{"params": backbone}, {"params": head}], weight_decay=0.0, fused=True)
+        self.optimizer = torch.optim.Adam([{"params": backbone}, {"params": head}], betas=(0.9, 0.95), fused=True)
         self.steps_taken = self.skipped_in_a_row = 0
 
     def publish(self) -> None:

@@ -13,6 +13,8 @@ Do not name a copy of this file kernels.py: that would hide the `kernels` packag
 Shapes: T tokens, H hidden size, V vocabulary.
 """
 
+import os
+import shutil
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,9 +22,10 @@ import torch
 from torch import Tensor
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}  # logits held at once
-CPU_BLOCK_LOGITS = 2**19  # the twin works through a chunk in blocks that fit the CPU's cache
+TWIN_LOGITS = {"cpu": 2**19, "cuda": 2**26}  # the twin works through a chunk in blocks that fit the CPU's cache
 TRITON_BLOCK = 4096
 HAS_TRITON = find_spec("triton") is not None
+HAS_COMPILER = any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"]))  # Triton builds its launcher with one
 
 
 def token_logprobs(
@@ -35,7 +38,7 @@ def token_logprobs(
     -0.018
     """
     if use_triton is None:
-        use_triton = hidden.is_cuda and HAS_TRITON
+        use_triton = hidden.is_cuda and HAS_TRITON and HAS_COMPILER
     return ChunkedLogprobs.apply(hidden, weight, targets.contiguous(), temperature, use_triton)
 
 
@@ -51,7 +54,7 @@ class ChunkedLogprobs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, use_triton: bool
     ) -> tuple[Tensor, Tensor]:
         weight = weight.to(hidden.dtype)
-        ctx.chunks = row_slices(len(hidden), len(weight), CHUNK_LOGITS["cuda" if hidden.is_cuda else "cpu"])
+        ctx.chunks = row_slices(len(hidden), len(weight), CHUNK_LOGITS[hidden.device.type])
         logprobs, entropies, logsumexp = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
         for rows in ctx.chunks:
             logits = hidden[rows] @ weight.T  # (chunk, V)
@@ -89,7 +92,7 @@ class ChunkedLogprobs(torch.autograd.Function):
 def forward_twin(
     logits: Tensor, targets: Tensor, logprobs: Tensor, entropies: Tensor, logsumexp: Tensor, scale: float
 ) -> None:
-    for rows in row_slices(len(logits), logits.shape[1], CPU_BLOCK_LOGITS):
+    for rows in row_slices(len(logits), logits.shape[1], TWIN_LOGITS[logits.device.type]):
         z = logits[rows].float() * scale
         log_p = z.log_softmax(dim=1)
         logprobs[rows] = log_p.gather(1, targets[rows, None]).squeeze(1)
@@ -106,7 +109,7 @@ def backward_twin(
     d_entropies: Tensor,
     scale: float,
 ) -> None:
-    for rows in row_slices(len(logits), logits.shape[1], CPU_BLOCK_LOGITS):
+    for rows in row_slices(len(logits), logits.shape[1], TWIN_LOGITS[logits.device.type]):
         z = logits[rows].float() * scale
         d_logprob, d_entropy = d_logprobs[rows, None] * scale, d_entropies[rows, None] * scale
         # -p (d_logprob + d_entropy (log p + entropy)), with log p = z - logsumexp

@@ -54,9 +54,9 @@ class Linear(nn.Linear):
 
     def pack(self) -> None:
         """Lay the weight out for oneDNN once. The CPU otherwise does so in each call, which doubles a decode step."""
-        if self.weight.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-            if self.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
-                self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), 16)
+        on_x86 = self.weight.is_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        if on_x86 and (self.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), 16)
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)

@@ -1,8 +1,8 @@
 """The sampling loop, and the playing of many episodes at once.
 
 `play` advances every episode by one request a round: all the tool calls of a round run side by side, and all its
-turns are sampled as one batch. `Sampler` decodes a batch for some steps, drops the rows that have finished, and
-lays the others out afresh, so that a finished row soon stops costing. It samples from the whole softmax, with no
+turns are sampled as one batch. `Sampler` decodes a batch for some steps, or until half its rows have finished, and
+then lays the others out afresh, so that finished rows stop costing. It samples from the whole softmax, with no
 top-k or top-p, since that is the distribution the loss assumes.
 """
 
@@ -41,6 +41,8 @@ class Sampler:
         self.model, self.chat, self.limits, self.generator = model, chat, limits, generator
         self.on_cuda = model.device.type == "cuda"
         self.graph_pool = torch.cuda.graph_pool_handle() if self.on_cuda and limits.cuda_graphs else None
+        # cuBLAS keeps a workspace per stream and frees it with a graph, so two samplers must not capture on one stream.
+        self.graph_stream = torch.cuda.Stream() if self.graph_pool else None
         self.vocabulary = min(chat.vocabulary, model.config.vocab_size)
         self.batches: dict[Shape, Batch] = {}
         self.cache = PrefixCache(model)
@@ -78,7 +80,7 @@ class Sampler:
             return True
 
         # A GPU is asked for its tokens only every few steps, and what a row draws past its end is thrown away.
-        window, check_every, keep_share = (128, 8, 0.5) if self.on_cuda else (32, 1, 0.75)
+        window, check_every = (128, 8) if self.on_cuda else (32, 1)
         while live:
             sequences = [turns[index].context + turns[index].ids for index in live]
             paths = self.cache.prefill([sequence[:-1] for sequence in sequences], self.limits.prefill_tokens)
@@ -89,14 +91,14 @@ class Sampler:
             before = {index: len(turns[index].ids) for index in live}
             for start in range(0, window, check_every):
                 for _ in range(check_every):
-                    if self.graph_pool is None:
-                        batch.step(temperature)
+                    if self.graph_stream is None:
+                        batch.step(temperature, None if self.on_cuda else [rows[index] for index in live])
                     else:
-                        batch.replay(temperature, self.graph_pool)
+                        batch.replay(temperature, self.graph_pool, self.graph_stream)
                 tokens = batch.sampled[start : start + check_every].T.tolist()
                 logprobs = batch.logprobs[start : start + check_every].T.tolist()
                 live = [index for index in live if extend(index, tokens[rows[index]], logprobs[rows[index]])]
-                if len(live) <= keep_share * len(rows):
+                if len(live) <= len(rows) / 2:
                     break
             computed = {}
             for index, row in rows.items():  # a turn's last token has been drawn, but not yet fed to the model

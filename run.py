@@ -83,7 +83,7 @@ class Run:
         on_cuda = world.device.type == "cuda"
         self.dtype = compute_dtype(settings.dtype, world.device)
         self.micro_tokens = settings.micro_tokens or (8192 if on_cuda else 1024)
-        cache_tokens = settings.cache_tokens or (131072 if on_cuda else 24576)
+        cache_tokens = settings.cache_tokens or (131072 if on_cuda else 49152)
         self.limits = Limits(
             settings.max_new_tokens, settings.max_context, cache_tokens, self.micro_tokens, settings.cuda_graphs
         )

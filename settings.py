@@ -124,7 +124,7 @@ class Settings:
     lora_rank: int = setting(0, "train LoRA adapters of this rank; 0 trains every weight")
     gradient_checkpointing: bool = setting(False, "recompute activations in the backward pass", free=True)
     micro_tokens: int = setting(0, "tree nodes in one pass; 0 for 1,024 on a CPU and 8,192 on CUDA", free=True)
-    cache_tokens: int = setting(0, "tokens sampled together; 0 for 24,576 on a CPU and 131,072 on CUDA", free=True)
+    cache_tokens: int = setting(0, "tokens sampled together; 0 for 49,152 on a CPU and 131,072 on CUDA", free=True)
     cuda_graphs: bool = setting(True, "replay the decode step from a CUDA graph", free=True)
 
 

@@ -16,9 +16,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-BLOCK = 64  # nodes whose queries attend together
-KEY_STEP = {"cpu": 32, "cuda": 256}  # a block's keys are padded to a multiple of this
+# Nodes whose queries attend together, and the multiple that their keys are padded to
+CPU_BLOCK, CPU_KEY_STEP = 64, 32
+CUDA_BLOCK, CUDA_KEY_STEP = 256, 256
+# All but cuDNN, which makes a plan for every new shape, and a tree's shapes are nearly always new
+FUSED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def round_up(number: int, step: int) -> int:
@@ -79,14 +83,15 @@ class TreeAttention:
     """
 
     def __init__(self, tree: Tree, nodes: range, device: torch.device) -> None:
-        padding = [0] * (-len(nodes) % BLOCK)  # filler nodes: they see one key, and nothing reads their output
+        block_size, key_step = (CUDA_BLOCK, CUDA_KEY_STEP) if device.type == "cuda" else (CPU_BLOCK, CPU_KEY_STEP)
+        padding = [0] * (-len(nodes) % block_size)  # filler nodes: they see one key, and nothing reads their output
         self.ids = torch.tensor(tree.tokens[nodes.start : nodes.stop] + padding, device=device)
         self.positions = torch.tensor(tree.positions[nodes.start : nodes.stop] + padding, device=device)
         bands = defaultdict(list)
-        for block, start in enumerate(range(0, len(nodes), BLOCK)):
-            keys, sees = tree.visible(nodes[start : start + BLOCK])
-            width = round_up(len(keys), KEY_STEP["cuda" if device.type == "cuda" else "cpu"])
-            mask = np.zeros((BLOCK, width), dtype=bool)
+        for block, start in enumerate(range(0, len(nodes), block_size)):
+            keys, sees = tree.visible(nodes[start : start + block_size])
+            width = round_up(len(keys), key_step)
+            mask = np.zeros((block_size, width), dtype=bool)
             mask[: len(sees), : len(keys)] = sees
             mask[len(sees) :, 0] = True
             bands[width].append((block, np.pad(keys, (0, width - len(keys))), mask))
@@ -100,9 +105,9 @@ class TreeAttention:
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Queries (K, nodes, R, D) over the keys and values of the whole tree, (K, N, D)."""
         heads, _, repeats, size = queries.shape
-        if not self.biases:  # the masks as numbers to add, (blocks, BLOCK * R, width), made once for all layers
+        if not self.biases:  # the masks as numbers to add, (blocks, block size * R, width), made once for all layers
             self.biases = [mask.to(values.dtype).log().repeat_interleave(repeats, dim=1) for mask in self.masks]
-        blocks = queries.reshape(heads, -1, BLOCK * repeats, size).index_select(1, self.order)
+        blocks = queries.reshape(heads, len(self.order), -1, size).index_select(1, self.order)
         key_counts = [len(mask) * mask.shape[2] for mask in self.masks]
         mixed = [
             attend(q, k.unflatten(1, (len(bias), -1)), v.unflatten(1, (len(bias), -1)), bias)
@@ -129,4 +134,5 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tenso
         # The CPU's bf16 matmuls beat its fused attention. The backward pass keeps the weights, hence the limit.
         return (queries @ keys.mT).add_(bias).softmax(dim=-1) @ values
     queries, keys = queries.to(values.dtype), keys.to(values.dtype)
-    return F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias[None], scale=1.0)
+    with sdpa_kernel(FUSED_ATTENTION):
+        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias[None], scale=1.0)

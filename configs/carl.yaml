@@ -16,9 +16,8 @@ kl: 0.001
 entropy: 0.001
 
 pocket:
-  sft_steps: 1200
-  sft_batch: 16
-  sft_lr: 3e-3
+  sft_steps: 1000
+  sft_lr: 1e-3
   prepare_steps: 30
   prepare_lr: 2e-5
   head_lr: 3e-3

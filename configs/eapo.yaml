@@ -7,9 +7,8 @@ group: 16
 lr: 2e-5
 
 pocket:
-  sft_steps: 1200
-  sft_batch: 16
-  sft_lr: 3e-3
+  sft_steps: 1000
+  sft_lr: 1e-3
   steps: 100
   prompts: 12
   lr: 2e-4

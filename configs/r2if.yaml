@@ -1,15 +1,15 @@
 # R2IF, and the baselines on its task, sized for a laptop. paper-r2if.yaml has the paper's setting.
-sft_steps: 40
+sft_steps: 70
 sft_lr: 2e-4
-steps: 30
+steps: 24
 prompts: 8
 lr: 2e-5
+eval_size: 500
 
 pocket:
   encoder: words # no download; name the sentence encoder to use the real one
-  sft_steps: 1200
-  sft_batch: 16
-  sft_lr: 3e-3
+  sft_steps: 1000
+  sft_lr: 1e-3
   steps: 100
   prompts: 16
   lr: 2e-4

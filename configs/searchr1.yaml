@@ -13,9 +13,8 @@ kl_reward: 0.001
 entropy: 0.001
 
 pocket:
-  sft_steps: 1200
-  sft_batch: 16
-  sft_lr: 3e-3
+  sft_steps: 600
+  sft_lr: 1e-3
   steps: 100
   prompts: 24
   lr: 2e-4

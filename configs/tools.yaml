@@ -5,8 +5,7 @@ lr: 2e-5
 
 pocket:
   sft_steps: 600
-  sft_batch: 16
-  sft_lr: 3e-3
+  sft_lr: 1e-3
   steps: 100
   lr: 2e-4
   save_every: 200

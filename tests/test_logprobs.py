@@ -30,7 +30,7 @@ def check_against_pytorch(use_triton, dtype=torch.float32, device="cpu"):
     upstream = tuple(torch.randn(2, 7, device=device))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(logprobs.CHUNK_LOGITS, device, 3 * 1003)
-        patch.setattr(logprobs, "CPU_BLOCK_LOGITS", 2 * 1003)
+        patch.setitem(logprobs.TWIN_LOGITS, "cpu", 2 * 1003)
         patch.setattr(logprobs, "TRITON_BLOCK", 256)
         for temperature in (1.0, 0.6, 3.0):
             ours = token_logprobs(hidden, weight, targets, temperature, use_triton)

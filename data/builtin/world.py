@@ -13,10 +13,15 @@ from ..example import Passage
 TRAIN_SIZES = {"person": 1200, "town": 240, "company": 240}
 HELD_OUT_SIZES = {"person": 300, "town": 60, "company": 60}
 
-# A name is a start, perhaps a middle, and an end: Ta-vo-rin.
-STARTS = "Ba Bel Cor Da Dor Fa Fen Ga Hal Jo Ka Kel Lu Mor Na Pel Sa Ta Vel Zo"
-MIDDLES = "ba di ga ki lo mi na ru si vo"
-ENDS = "bek dan dor fin gar kan lek mar mos nor rin sen tar vik wen zel"
+# A name is a start and an end: Kel-dan.
+STARTS = (
+    "Ba Bel Bri Cas Cor Da Dor Dru El Fa Fen Fro Ga Gil Gor Hal Hu Ir Jo Jun Ka Kel Kri Lam Lu Mar Mi Mor Na Nor "
+    "Ol Pa Pel Pri Qua Ra Ros Sa Sel Sto Ta Tor Ul Va Vel Wil Xa Yor Za Zo"
+)
+ENDS = (
+    "bek bor bus dan dek dor dus fal fin fus gan gar gos jak jin kan kor kus lek lin lod mar mek mos mun nak nis "
+    "nox pal pek pin rak rin rud sen sik sol tar tik tun val vik vos wen wick xan yan zar zel zik"
+)
 
 JOBS = "baker dancer doctor driver farmer lawyer nurse painter pilot sailor singer teacher"
 RIVERS = "Arn Brenn Eshk Irth Korr Lisk Murn Oss Quill Thrae Ulv Wyrn"
@@ -93,7 +98,7 @@ def populate(rng: random.Random, unused: list[str], sizes: dict[str, int]) -> Wo
 def build_worlds(seed: int) -> tuple[World, World]:
     """The training half and the held-out half."""
     rng = random.Random(f"world {seed}")
-    syllables = itertools.product(STARTS.split(), ["", *MIDDLES.split()], ENDS.split())
+    syllables = itertools.product(STARTS.split(), ENDS.split())
     unused = sorted({"".join(name) for name in syllables})
     rng.shuffle(unused)
     return populate(rng, unused, TRAIN_SIZES), populate(rng, unused, HELD_OUT_SIZES)

@@ -61,7 +61,7 @@ class PrefixCache:
 
     def keep(self, sequences: dict[int, tuple[list[int], int]], batch: "Batch") -> None:
         """Take over what a batch has computed. Each row maps to its sequence and the suffix slot where that ends."""
-        known, slots = len(self.tree), []
+        known, slots = len(self.tree), list[int]()
         for row, (sequence, end) in sequences.items():
             before = len(self.tree)
             self.tree.add(sequence)

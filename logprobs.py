@@ -75,7 +75,7 @@ class ChunkedLogprobs(torch.autograd.Function):
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows in ctx.chunks:
             logits = hidden[rows] @ weight.T  # (chunk, V), then overwritten with its gradient
-            arguments = (logits, *(tensor[rows] for tensor in per_row), 1 / ctx.temperature)
+            arguments: tuple[Any, ...] = (logits, *(tensor[rows] for tensor in per_row), 1 / ctx.temperature)
             if ctx.use_triton:
                 launch(backward_kernel, *arguments)
             else:

@@ -241,7 +241,7 @@ def read_config(folder: Path) -> Any:
     if family not in FAMILIES:
         raise ValueError(f"{folder}: model_type {family!r} is not supported, only {', '.join(FAMILIES)}")
     config = AutoConfig.from_pretrained(folder)
-    found_and_supported = {
+    found_and_supported: dict[str, tuple[Any, list[Any]]] = {
         "hidden_act": (config.hidden_act, ["silu"]),
         "mlp_bias": (getattr(config, "mlp_bias", False), [False]),
         "use_sliding_window": (getattr(config, "use_sliding_window", False), [False]),
@@ -302,7 +302,8 @@ def load_model(name: str, device: torch.device | str = "cpu", dtype: torch.dtype
 
 def save_model(weights: dict[str, Tensor], config: Any, folder: Path) -> None:
     """Write a Decoder's named parameters as transformers loads them: in fp32, with adapters merged."""
-    tensors, value_head = {}, {}
+    tensors: dict[str, Tensor] = {}
+    value_head: dict[str, Tensor] = {}
     for name, weight in weights.items():
         weight = weight.detach().float()
         if name.startswith("value_head."):

@@ -91,6 +91,8 @@ def write_pocket_model(folder: Path, texts: list[str], seed: int) -> None:
         eos_token_id=tokenizer.eos_token_id,
     )
     model = Decoder(config)
-    initialise(model, tokenizer.batch_decode([[id_] for id_ in range(len(tokenizer))]), torch.Generator().manual_seed(seed))
+    initialise(
+        model, tokenizer.batch_decode([[id_] for id_ in range(len(tokenizer))]), torch.Generator().manual_seed(seed)
+    )
     save_model(dict(model.named_parameters()), config, folder)
     tokenizer.save_pretrained(folder)

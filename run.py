@@ -36,6 +36,8 @@ from settings import Settings
 from tools import Toolbox, defuse, run_python
 
 Metrics = dict[str, Any]
+MICRO_TOKENS = {"cpu": 1024, "cuda": 8192}
+CACHE_TOKENS = {"cpu": 49152, "cuda": 131072}
 
 
 @dataclass(frozen=True)
@@ -80,16 +82,13 @@ class Run:
         else:
             self.retriever = search.BM25([])
 
-        on_cuda = world.device.type == "cuda"
         self.dtype = compute_dtype(settings.dtype, world.device)
-        self.micro_tokens = settings.micro_tokens or (8192 if on_cuda else 1024)
-        cache_tokens = settings.cache_tokens or (131072 if on_cuda else 49152)
+        self.micro_tokens = settings.micro_tokens or MICRO_TOKENS[world.device.type]
+        cache_tokens = settings.cache_tokens or CACHE_TOKENS[world.device.type]
         self.limits = Limits(
             settings.max_new_tokens, settings.max_context, cache_tokens, self.micro_tokens, settings.cuda_graphs
         )
-        if on_cuda:
-            torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and no two trees are alike
-        else:
+        if world.device.type == "cpu":
             set_up_cpu()
         self.chat = Chat(folder)
         self.critic: Learner | None = None

@@ -1,10 +1,10 @@
 # CARL, and the baselines on its task, sized for a laptop. paper-carl.yaml has the paper's setting.
-sft_steps: 60
+sft_steps: 40
 sft_lr: 2e-4
 prepare_steps: 10
 prepare_lr: 1e-5
 head_lr: 1e-3
-steps: 25
+steps: 20
 prompts: 12
 group: 5
 minibatch: 30

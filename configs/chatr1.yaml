@@ -1,8 +1,8 @@
 # ChatR1, and the baselines on its task, sized for a laptop. paper-chatr1.yaml has the paper's setting.
-sft_steps: 30
+sft_steps: 20
 sft_lr: 2e-4
 estimator: ppo
-steps: 30
+steps: 24
 prompts: 12
 group: 4
 lr: 1e-5

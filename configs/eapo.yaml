@@ -1,7 +1,7 @@
 # EAPO, and the baselines on its task, sized for a laptop. paper-eapo.yaml has the paper's setting.
-sft_steps: 60
+sft_steps: 40
 sft_lr: 2e-4
-steps: 30
+steps: 25
 prompts: 6
 group: 16
 lr: 2e-5

@@ -1,8 +1,8 @@
 # Search-R1: PPO as in its paper, or GRPO with --estimator grpo. Sized for a laptop.
-sft_steps: 30
+sft_steps: 20
 sft_lr: 2e-4
 estimator: ppo
-steps: 30
+steps: 24
 prompts: 12
 group: 4
 lr: 1e-5

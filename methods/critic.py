@@ -99,6 +99,8 @@ def check_gates(run: Run) -> Metrics:
 
 def measure(run: Run, episodes: list[Episode]) -> None:
     """Tiers come from the warm-started model, so that they are the same before and after RL."""
+    if run.reference_file is None and run.dataset.train and run.settings.sft_steps:
+        return  # that model is still to come
     run.seed("tiers")
     groups = tool_free_tries(run, [episode.example for episode in episodes], run.reference)
     if run.method.shared_critic:

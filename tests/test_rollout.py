@@ -84,7 +84,7 @@ def watch(sampler):
 
     def record(model, arguments):
         ids, positions, attend = arguments
-        if isinstance(getattr(attend, "__self__", None), Batch):
+        if attend.__qualname__.startswith(Batch.__name__):
             rows.append(len(ids))
         else:  # filler nodes have position 0, and so has the root, which is not counted
             prefilled.append(int((positions > 0).sum()))
@@ -140,7 +140,7 @@ def test_each_token_is_prefilled_once(llama, cuda_layout):
     sampler, prompt = new_sampler(llama[0], cuda_layout, endless=True), words(101, 0)
     rows, prefilled = watch(sampler)
     turns = sampler.sample([Sample(prompt, max_tokens=40)] * 8, [0] * 8, 1.0)
-    assert sum(prefilled) == 99 and rows == [8] * 40  # the prompt's last token is the first decode step
+    assert sum(prefilled) == 99 and len(rows) == 40  # the prompt's last token is the first decode step
     prefilled.clear()
     sampler.sample([Sample(prompt + turn.ids + words(5, 1), max_tokens=1) for turn in turns], [0] * 8, 1.0)
     assert sum(prefilled) == 8 * 5  # each turn's last token, and all but the last of the tool's five
@@ -151,7 +151,15 @@ def test_finished_rows_stop_costing(llama, cuda_layout):
     sampler = new_sampler(llama[0], cuda_layout, endless=True)
     rows, _ = watch(sampler)
     sampler.sample([Sample(words(9, 0), max_tokens=budget) for budget in [8] * 7 + [40]], [0] * 8, 1.0)
-    assert rows == [8] * 8 + [1] * 32
+    assert len(rows) == 40 and rows[8:] == [1] * 32
+
+
+def test_equal_rows_are_decoded_once(llama):
+    sampler = new_sampler(llama[0], endless=True)
+    rows, _ = watch(sampler)
+    turns = sampler.sample([Sample(words(9, 0), max_tokens=40)] * 32, [0] * 32, 0.0)
+    assert rows == [4] * 40  # one row, padded to a multiple of four
+    check_turns(llama[1], turns, 0.0)
 
 
 def test_sampled_frequencies_follow_the_softmax(llama):

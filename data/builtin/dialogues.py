@@ -1,6 +1,6 @@
 """Generated dialogues for ChatR1, in which the last question often makes no sense without the earlier ones.
 
-    Where does Tavorin work?  For Belmar.  When was it founded?  ->  rewrite: When was Belmar founded?
+    Where does Tavik work?  For Belmar.  When was it founded?  ->  rewrite: When was Belmar founded?
 
 Each turn is one example. Follow-ups such as "When was it founded?" recur in both splits; whole dialogues and
 rewrites never do, since the splits share no entity.

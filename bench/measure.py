@@ -1,0 +1,68 @@
+"""Runs one side of a comparison in a process of its own, so that each has its own peak memory, and prints the row."""
+
+import importlib
+import json
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+Result = dict[str, Any]  # seconds, tokens and gigabytes, and whatever else a side wants to pass on
+WARM_UP_STEPS = 2  # training steps that are not timed
+MARK = "result of the benchmark: "
+
+
+def measure(function: str, python: str = sys.executable, **arguments: Any) -> Result:
+    """Call `module.function(**arguments)` of this folder under another Python."""
+    command, root = [python, "-m", "bench.measure", function], Path(__file__).parent.parent
+    done = subprocess.run(command, input=json.dumps(arguments), capture_output=True, text=True, cwd=root)
+    if MARK not in done.stdout:
+        raise SystemExit(f"{function} failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.partition(MARK)[2].splitlines()[0])
+
+
+def timed(work: Callable[[], Any], repeats: int) -> float:
+    """The median seconds of `work`, after one run that warms it up."""
+    import torch
+
+    seconds = []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return median(seconds[1:])
+
+
+def print_header() -> None:
+    print("| Work | Peer | Seconds, ours | peer | Faster | Tokens, ours | peer | GB, ours | peer | Memory |")
+    print("| --- " * 10 + "|")
+
+
+def print_row(work: str, ours: Result, peer: Result) -> None:
+    cells = [
+        *(work, peer["name"]),
+        *(f"{ours['seconds']:.3g}", f"{peer['seconds']:.3g}", f"{peer['seconds'] / ours['seconds']:.1f}x"),
+        *(f"{ours['tokens']:.0f}", f"{peer['tokens']:.0f}"),
+        *(f"{ours['gigabytes']:.1f}", f"{peer['gigabytes']:.1f}", f"{ours['gigabytes'] / peer['gigabytes']:.2f}x"),
+    ]
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def peak_gigabytes() -> float:
+    import torch
+
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+if __name__ == "__main__":
+    module, name = sys.argv[1].split(".")
+    result = getattr(importlib.import_module(f"bench.{module}"), name)(**json.load(sys.stdin))
+    print("\n" + MARK + json.dumps({"gigabytes": peak_gigabytes()} | result), flush=True)

@@ -1,0 +1,87 @@
+"""Does the cost grow no faster than the work? Samples and trains on shapes far from those that were tuned.
+
+python -m bench.scale
+"""
+
+import argparse
+import random
+import sys
+import time
+
+import torch
+
+from chat import Chat
+from data import Example
+from episode import Episode, Game, Sample
+from learner import Learner, Objective
+from model import load_model, model_folder
+from parallel import World
+from rollout import Limits, Sampler
+from run import CACHE_TOKENS, MICRO_TOKENS, compute_dtype, set_up_cpu
+from tree import Tree
+
+from .measure import Result, measure
+from .workloads import tool_reply
+
+BASE = {"prompt": 400, "group": 8, "tokens": 32, "turns": 1, "straggler": 32}
+CASES = {
+    "400-token prompt, 8 x 32 tokens": {},
+    "group of 2": {"group": 2},
+    "group of 64": {"group": 64},
+    "50-token prompt": {"prompt": 50},
+    "4,000-token prompt": {"prompt": 4000},
+    "one episode of 320 tokens": {"straggler": 320},
+    "15 segments of 8 tokens, contexts rewritten": {"turns": 15, "tokens": 8, "straggler": 8},
+    "SmolLM2-360M": {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"},
+}
+
+
+def one_group(model: str, prompt: int, group: int, tokens: int, turns: int, straggler: int) -> Result:
+    """One rollout and one update. As in CARL, a tool's reply is seen by the next turn and then dropped."""
+    set_up_cpu()
+    chat, world = Chat(model_folder(model)), World("cpu")
+    chat.ends = set()
+    decoder = load_model(model, "cpu", compute_dtype("auto", world.device))
+    learner = Learner(decoder, world, chat.vocabulary, MICRO_TOKENS["cpu"])
+    limits = Limits(tokens, 2**20, CACHE_TOKENS["cpu"], MICRO_TOKENS["cpu"])
+    sampler, ids = (
+        Sampler(learner.frozen, chat, limits, torch.Generator()),
+        random.Random(0).choices(range(100, 9000), k=prompt),
+    )
+
+    def game(episode: Episode) -> Game:
+        context, shown = episode.prompt, list[int]()
+        for number in range(turns):
+            turn = yield Sample(context + shown, max_tokens=straggler if episode is episodes[0] else tokens)
+            turn.advantages = torch.ones(len(turn.ids))
+            context, shown = context + turn.ids, [] if number % 2 else tool_reply(turn.ids)
+
+    for length in (min(prompt, 50), prompt):  # the first, short round warms up
+        episodes = [Episode(Example("", []), prompt=ids[:length]) for _ in range(group if length == prompt else 2)]
+        started = time.perf_counter()
+        sampler.play([episodes], game, temperature=1.0)
+        sampled = time.perf_counter()
+        learner.step(episodes, Objective(lr=1e-6))
+        learner.publish()
+    result = {"rollout": sampled - started, "update": time.perf_counter() - sampled}
+    tree = Tree()
+    for turn in (turn for episode in episodes for turn in episode.turns):
+        tree.add(turn.context + turn.ids)
+    return result | {"nodes": len(tree)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = parser.parse_args().model
+    print("| Shape | Distinct tokens | Rollout, s | Update, s | ms a token | GB |\n" + "| --- " * 6 + "|")
+    for name, changes in CASES.items():
+        result = measure("scale.one_group", sys.executable, **{"model": model} | BASE | changes)  # type: ignore[operator]
+        rollout, update, nodes = result["rollout"], result["update"], result["nodes"]
+        per_token = (rollout + update) / nodes * 1e3
+        cells = f"{nodes} | {rollout:.1f} | {update:.1f} | {per_token:.1f} | {result['gigabytes']:.1f}"
+        print(f"| {name} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

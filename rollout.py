@@ -139,7 +139,7 @@ def waves(groups: list[Group], limits: Limits) -> Iterator[list[Group]]:
     wave: list[Group] = []
     tokens = 0
     for group in sorted(groups, key=lambda group: len(group[0].prompt)):
-        needed = len(group[0].prompt) + len(group) * limits.max_new_tokens
+        needed = len(group[0].prompt) + len(group) * limits.max_new_tokens // 2  # most turns end early
         if wave and tokens + needed > limits.cache_tokens:
             yield wave
             wave, tokens = [], 0

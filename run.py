@@ -37,7 +37,7 @@ from tools import Toolbox, defuse, run_python
 
 Metrics = dict[str, Any]
 MICRO_TOKENS = {"cpu": 1024, "cuda": 8192}
-CACHE_TOKENS = {"cpu": 49152, "cuda": 131072}
+CACHE_TOKENS = {"cpu": 20480, "cuda": 131072}
 
 
 @dataclass(frozen=True)
@@ -319,7 +319,9 @@ def set_up_cpu() -> None:
     torch.use_deterministic_algorithms(True)  # so that a resumed run equals an unbroken one
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if platform.libc_ver()[0] == "glibc":
-        # Keep freed memory in the process. By default each large tensor is mapped anew, and paid for in page faults.
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        # By default each tensor is mapped anew and paid for in page faults. Keep freed memory, but not the largest
+        # blocks, such as the KV cache, which would fragment the heap. Before glibc 2.35 only the first size is allowed.
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        for size in (2**25, 2**27):
+            mallopt(mmap_threshold, size)

@@ -1,7 +1,8 @@
 """Every setting, in one dataclass from which the flags and the YAML keys are derived.
 
 Later sources win: the defaults here, the task's file in configs/, the method's file, `--config`, then flags.
-A file's `pocket:` section applies only with `--model pocket`. This file loads no heavy library, so `--help` is quick.
+A file's `builtin:` section applies only without `--data`, and its `pocket:` section only with `--model pocket`.
+This file loads no heavy library, so `--help` is quick.
 """
 
 import argparse
@@ -16,6 +17,10 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import yaml
 
 CONFIGS = Path(__file__).parent / "configs"
+SECTIONS: dict[str, Callable[[dict[str, Any]], bool]] = {
+    "builtin": lambda run: not run.get("data") and not run.get("eval_data"),
+    "pocket": lambda run: run.get("model") == "pocket",
+}
 
 
 def setting(default: Any, meaning: str, low: float = 0, high: float = math.inf, free: bool = False) -> Any:
@@ -124,7 +129,7 @@ class Settings:
     lora_rank: int = setting(0, "train LoRA adapters of this rank; 0 trains every weight")
     gradient_checkpointing: bool = setting(False, "recompute activations in the backward pass", free=True)
     micro_tokens: int = setting(0, "tree nodes in one pass; 0 for 1,024 on a CPU and 8,192 on CUDA", free=True)
-    cache_tokens: int = setting(0, "tokens sampled together; 0 for 49,152 on a CPU and 131,072 on CUDA", free=True)
+    cache_tokens: int = setting(0, "tokens sampled together; 0 for 20,480 on a CPU and 131,072 on CUDA", free=True)
     cuda_graphs: bool = setting(True, "replay the decode step from a CUDA graph", free=True)
 
 
@@ -168,12 +173,16 @@ def convert(name: str, value: Any) -> Any:
     raise ValueError(f"{name} must be {expected.get(kind) or 'one of ' + ', '.join(get_args(kind))}, not {value!r}")
 
 
-def read_yaml(path: Path, pocket: bool = False) -> dict[str, Any]:
+def read_yaml(path: Path, given: dict[str, Any] | None = None) -> dict[str, Any]:
+    """A file's settings, with those of the sections that apply to a run with the `given` ones."""
     try:
         content = yaml.safe_load(path.read_bytes()) or {}
-        if not isinstance(content, dict) or not isinstance(for_pocket := content.pop("pocket", {}), dict):
+        if not isinstance(content, dict) or not all(isinstance(content.get(name, {}), dict) for name in SECTIONS):
             raise ValueError("expected lines of `setting: value`")
-        named = {str(key).replace("-", "_"): value for key, value in (content | (for_pocket if pocket else {})).items()}
+        sections, run = {name: content.pop(name, {}) for name in SECTIONS}, content | (given or {})
+        for name, applies in SECTIONS.items():
+            content |= sections[name] if applies(run) else {}
+        named = {str(key).replace("-", "_"): value for key, value in content.items()}
         return {name: convert(name, value) for name, value in named.items()}
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}") from error
@@ -194,7 +203,7 @@ def layered(given: dict[str, Any], task: str) -> Settings:
     values: dict[str, Any] = {}
     for name in (task, given.get("method", Settings.method)):
         if name.isidentifier() and (CONFIGS / f"{name}.yaml").exists():
-            values |= read_yaml(CONFIGS / f"{name}.yaml", pocket=given.get("model") == "pocket")
+            values |= read_yaml(CONFIGS / f"{name}.yaml", given)
     values |= given | {"task": task}
     return Settings(**values)
 
@@ -233,7 +242,7 @@ class Parser(argparse.ArgumentParser):
             given = {name: convert(name, value) for name in FIELDS if (value := getattr(flags, name)) is not None}
             if flags.config:
                 path = find_config(flags.config)
-                given = read_yaml(path, pocket=(read_yaml(path) | given).get("model") == "pocket") | given
+                given = read_yaml(path, given) | given
         except (ValueError, OSError) as error:
             self.error(" ".join(str(error).split()))
         return flags, given

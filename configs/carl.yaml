@@ -15,6 +15,10 @@ value_clip: 0
 kl: 0.001
 entropy: 0.001
 
+builtin:
+  max_new_tokens: 64 # its turns are short
+  context_tokens: 64
+
 pocket:
   sft_steps: 1000
   sft_lr: 1e-3
@@ -25,5 +29,4 @@ pocket:
   prompts: 24
   minibatch: 60
   lr: 1e-4
-  max_new_tokens: 128
   save_every: 200

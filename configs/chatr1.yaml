@@ -12,6 +12,9 @@ max_calls: 2
 kl_reward: 0.001
 entropy: 0.001
 
+builtin:
+  max_new_tokens: 64 # its turns are short
+
 pocket:
   sft_steps: 400
   sft_lr: 1e-3
@@ -19,5 +22,4 @@ pocket:
   prompts: 24
   lr: 2e-4
   critic_lr: 5e-4
-  max_new_tokens: 128
   save_every: 200

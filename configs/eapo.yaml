@@ -6,11 +6,13 @@ prompts: 6
 group: 16
 lr: 2e-5
 
+builtin:
+  max_new_tokens: 64 # its turns are short
+
 pocket:
   sft_steps: 1000
   sft_lr: 1e-3
   steps: 100
   prompts: 12
   lr: 2e-4
-  max_new_tokens: 128
   save_every: 200

@@ -1,10 +1,13 @@
 # R2IF, and the baselines on its task, sized for a laptop. paper-r2if.yaml has the paper's setting.
-sft_steps: 70
+sft_steps: 64
 sft_lr: 2e-4
-steps: 24
+steps: 20
 prompts: 8
 lr: 2e-5
 eval_size: 500
+
+builtin:
+  max_new_tokens: 160 # its turns are short
 
 pocket:
   encoder: words # no download; name the sentence encoder to use the real one
@@ -13,5 +16,4 @@ pocket:
   steps: 100
   prompts: 16
   lr: 2e-4
-  max_new_tokens: 192
   save_every: 200

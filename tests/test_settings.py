@@ -24,12 +24,13 @@ def refusal(*arguments):
 
 def test_later_layers_win(tmp_path, monkeypatch):
     monkeypatch.setattr(settings, "CONFIGS", tmp_path)
-    (tmp_path / "eapo.yaml").write_text("{steps: 1, prompts: 1, group: 1, seed: 1, pocket: {top_k: 9}}")
+    (tmp_path / "eapo.yaml").write_text("{steps: 1, prompts: 1, group: 1, seed: 1, pocket: {top_k: 9}, builtin: {rho: 1}}")
     (tmp_path / "grpo.yaml").write_text("{prompts: 2, group: 2, seed: 2}")
     (tmp_path / "mine.yaml").write_text("{method: grpo, group: 3, seed: 3}")
     found = layered(given("--config", "mine", "--seed", 4), "eapo")
     assert (found.top_k, found.steps, found.prompts, found.group, found.seed) == (Settings.top_k, 1, 2, 3, 4)
     assert layered(given("--model", "pocket"), "eapo").top_k == 9
+    assert layered(given(), "eapo").rho == 1 and layered(given("--data", "mine.jsonl"), "eapo").rho == Settings.rho
 
 
 def test_values_take_their_settings_type(tmp_path):
@@ -96,7 +97,7 @@ def test_a_bad_yaml_file(tmp_path, text, message):
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_config_reads(path):
-    assert read_yaml(path, pocket=True).keys() <= asdict(Settings()).keys()
+    assert read_yaml(path, {"model": "pocket"}).keys() <= asdict(Settings()).keys()
 
 
 @pytest.mark.parametrize("method", ["r2if", "eapo", "carl", "chatr1"])

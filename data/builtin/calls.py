@@ -1,6 +1,6 @@
 """A generated function-calling task for R2IF, with demonstrated reasoning and SMV annotations.
 
-    Weather in Boston?  ->  Use get_weather. city is City, ST. Boston becomes Boston, MA.
+    Weather in Boston?  ->  I need get_weather: offered. city is City, ST. Boston becomes Boston, MA.
                             get_weather(city="Boston, MA")
 
 Tools share their parameters, so an unseen tool is a new combination of known ones. To add a tool, add a row:
@@ -173,7 +173,7 @@ def word_request(rng: random.Random, tool: str, said: dict[str, str]) -> str:
 
 def demonstrate(index: int, tool: str, said: dict[str, str]) -> tuple[Json, list[str], list[Annotation]]:
     """The gold call, the sentences of its reasoning, and annotations that say the same in other words."""
-    arguments, sentences, annotations = {}, [f"Use {tool}."], []
+    arguments, sentences, annotations = {}, [f"I need {tool}: offered."], []
     for name, words in said.items():
         parameter = PARAMETERS[name]
         value = arguments[name] = parameter.values[words]
@@ -201,13 +201,15 @@ def draw_example(rng: random.Random, id: str, held_out: bool) -> Example:
             calls.append(call)
             reasoning += sentences
             annotations += notes
+        else:
+            reasoning.append(f"I need {tool}: not offered.")
     return Example(
         id,
         [{"role": "user", "content": " Also: ".join(requests)}],
         category="unseen_tools" if unseen else "seen_tools",
         tools=[schema(tool) for tool in offered],
         calls=calls,
-        reasoning=" ".join(reasoning) or "No tool fits.",
+        reasoning=" ".join(reasoning),
         annotations=annotations,
     )
 

@@ -20,7 +20,7 @@ builtin:
   context_tokens: 64
 
 pocket:
-  sft_steps: 1000
+  sft_steps: 600
   sft_lr: 1e-3
   prepare_steps: 30
   prepare_lr: 2e-5

@@ -16,10 +16,10 @@ builtin:
   max_new_tokens: 64 # its turns are short
 
 pocket:
-  sft_steps: 400
+  sft_steps: 250
   sft_lr: 1e-3
-  steps: 100
+  steps: 150
   prompts: 24
-  lr: 2e-4
+  lr: 1e-4
   critic_lr: 5e-4
   save_every: 200

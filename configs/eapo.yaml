@@ -10,9 +10,9 @@ builtin:
   max_new_tokens: 64 # its turns are short
 
 pocket:
-  sft_steps: 1000
+  sft_steps: 600
   sft_lr: 1e-3
-  steps: 100
+  steps: 150
   prompts: 12
-  lr: 2e-4
+  lr: 1e-4
   save_every: 200

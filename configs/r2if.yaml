@@ -13,7 +13,7 @@ pocket:
   encoder: words # no download; name the sentence encoder to use the real one
   sft_steps: 1000
   sft_lr: 1e-3
-  steps: 100
+  steps: 150
   prompts: 16
-  lr: 2e-4
+  lr: 1e-4
   save_every: 200

@@ -20,6 +20,6 @@ pocket:
   sft_lr: 1e-3
   steps: 100
   prompts: 24
-  lr: 2e-4
+  lr: 1e-4
   critic_lr: 5e-4
   save_every: 200

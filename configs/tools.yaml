@@ -7,5 +7,5 @@ pocket:
   sft_steps: 600
   sft_lr: 1e-3
   steps: 100
-  lr: 2e-4
+  lr: 1e-4
   save_every: 200

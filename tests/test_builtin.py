@@ -130,7 +130,10 @@ def test_reasoning_and_annotations_cover_each_parameter():
         for note in example.annotations:
             call = example.calls[note.call]
             value = call["arguments"][note.parameter]
-            assert f"Use {call['name']}." in example.reasoning and f" {note.parameter} is " in example.reasoning
+            assert (
+                f"I need {call['name']}: offered." in example.reasoning
+                and f" {note.parameter} is " in example.reasoning
+            )
             assert note.specification not in example.reasoning
             if note.modification:
                 assert f"becomes {value}." in example.reasoning and str(value) in note.modification

@@ -16,7 +16,6 @@ if __name__ == "__main__":
 
 import argparse
 import json
-import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -29,7 +28,7 @@ import data
 import plugins
 from calibration import wilson_interval
 from data import DataError, Dataset, Example
-from episode import Episode, Turn
+from episode import Episode
 from folders import claim_folder, write_text
 from inputs import Inputs, check_tools, corpus_for, find_model, load_dataset, open_run, read_inputs
 from methods.chatr1 import add_bertscore
@@ -38,7 +37,6 @@ from records import print_table, write_json
 from run import Metrics, Run, Task, grade, means
 
 CHUNK = 256  # examples between updates of the progress bar
-TOOL_OUTPUT = re.compile(r"<(result|information|tool_response)>.*?</\1>", re.DOTALL)
 
 
 def play_held_out(run: Run, examples: list[Example]) -> list[Episode]:
@@ -92,16 +90,18 @@ def grade_predictions(inputs: Inputs, examples: list[Example], path: str) -> lis
     score = plugins.load_function(inputs.settings.reward) if inputs.settings.reward else None
     episodes = []
     for example in examples:
-        output = outputs.get(example.id, "")
-        texts = TOOL_OUTPUT.split(output)[::2] if inputs.task.name != "r2if" else [output]
-        episodes.append(Episode(example, turns=[Turn([], text=text, stop="end") for text in texts]))
-        grade(inputs.settings, inputs.task, episodes[-1], score)
+        episode = Episode(example, turns=inputs.task.read(outputs.get(example.id, "")))
+        grade(inputs.settings, inputs.task, episode, score)
+        episode.metrics["tool_calls"] = len(episode.tool_results)
+        if example.id not in outputs:  # though saying nothing would pass as a lenient refusal, or please a reward
+            episode.correct, episode.metrics = False, dict.fromkeys(episode.metrics, 0.0)
+        episodes.append(episode)
     add_bertscore(inputs.settings, episodes)
     return episodes
 
 
 def settings_to_score(flags: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
-    """With a run's config.yaml as --config, the model is the one that it trained, and --data names other files."""
+    """With a run's config.yaml as --config, the model is the one that it trained, and flags may name other files."""
     given = given | {"lora_rank": 0}
     if flags.config and not flags.model and not flags.predictions and (flags.config.parent / "metrics.jsonl").exists():
         given["model"] = str(flags.config.parent / "model")
@@ -111,8 +111,20 @@ def settings_to_score(flags: argparse.Namespace, given: dict[str, Any]) -> dict[
         raise ValueError("give --model, such as a run's model/ folder, or --predictions FILE.jsonl")
     if flags.data or flags.eval_data:  # files are scored whole, unless a flag says otherwise
         given |= {name: 0 for name in ("eval_size", "ace_examples") if getattr(flags, name) is None}
-        given |= {"data": (*(flags.data or ()), *(flags.eval_data or ())), "eval_data": ()}
+        given["eval_data"] = tuple(flags.eval_data or ())
+        if not given.get("data"):
+            given |= {"data": given["eval_data"], "eval_data": ()}
     return given
+
+
+def files_to_score(inputs: Inputs) -> dict[str, list[Example]]:
+    """The files of --data. With --eval-data, those files instead, less the questions of --data, as in training."""
+    settings = inputs.settings
+    train = inputs.examples(settings.data) if settings.eval_data else []
+    files = {path: data.drop_seen(inputs.files[path], train) for path in settings.eval_data or settings.data}
+    if not any(files.values()):
+        raise DataError("every question of --eval-data is also in the training data; --data scores a file whole")
+    return {path: examples[: settings.eval_size or None] for path, examples in files.items()}
 
 
 def main(flags: argparse.Namespace, given: dict[str, Any]) -> None:
@@ -120,7 +132,7 @@ def main(flags: argparse.Namespace, given: dict[str, Any]) -> None:
         raise FileExistsError(f"{flags.out} holds a training run, whose eval.json would be lost: choose another --out")
     inputs = read_inputs(settings_to_score(flags, given))
     if flags.data or flags.eval_data:
-        files = {path: examples[: inputs.settings.eval_size or None] for path, examples in inputs.files.items()}
+        files = files_to_score(inputs)
         dataset = Dataset([], [example for examples in files.values() for example in examples], corpus_for(inputs))
     else:
         dataset = load_dataset(inputs)

@@ -115,6 +115,8 @@ def check_training(inputs: Inputs, world: World) -> None:
     settings = inputs.settings
     if settings.steps and settings.group == 1 and settings.estimator == "grpo" and not inputs.method.shared_critic:
         raise ValueError("GRPO compares the episodes of a group, so --group must be at least 2")
+    if settings.temperature < 0.01:
+        raise ValueError("training samples its episodes, so --temperature must be at least 0.01; evaluation is greedy")
     if settings.prompts < world.size:
         raise ValueError(f"--prompts {settings.prompts} leaves some of the {world.size} processes without an example")
     if settings.tracker != "none" and not find_spec(settings.tracker):

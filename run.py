@@ -53,6 +53,8 @@ class Task:
     uses: tuple[str, ...] = ()  # "python", "search": what must work before the run starts
     measure: Callable[["Run", list[Episode]], None] | None = None  # adds metrics that need a model to held-out episodes
     summarise: Callable[[list[Episode]], Metrics] | None = None  # held-out metrics that are not means
+    # The turns of an output that was written elsewhere, for evaluate.py --predictions.
+    read: Callable[[str], list[Turn]] = lambda output: [Turn([], text=output, stop="end")]
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class Settings:
     steps: int = setting(30, "RL steps", free=True)
     prompts: int = setting(4, "examples a step", low=1)
     group: int = setting(8, "episodes for each example", low=1)
-    temperature: float = setting(1.0, "for sampling in training; evaluation is greedy", low=0.01)
+    temperature: float = setting(1.0, "for sampling in training; evaluation is greedy")
     max_new_tokens: int = setting(256, "tokens in one turn", low=1)
     max_context: int = setting(4096, "tokens in a context and its turn; longer prompts are left out", low=2)
     max_calls: int = setting(4, "rounds of tool calls in an episode")

@@ -8,6 +8,7 @@ RL, and docs/carl.md works through an episode.
 
 import json
 import random
+import re
 
 import torch
 
@@ -20,7 +21,7 @@ from episode import Episode, Game, Group, Mode, Sample, Turn, UseTool
 from run import Method, Run, Task
 from settings import Settings
 
-from .common import episodes_of, grade_answer, needs_answer, playable_steps, turns_of, with_system
+from .common import episodes_of, grade_answer, needs_answer, playable_steps, read_turns, turns_of, with_system
 from .critic import boundary_values, measure, set_targets, summarise, warm_up
 
 INSTRUCTIONS = (
@@ -70,6 +71,10 @@ def grade(settings: Settings, episode: Episode) -> None:
     episode.correct, episode.outcome = bool(em), em
 
 
+def read(output: str) -> list[Turn]:
+    return read_turns(output, "result", re.compile(r"```(python)\s(.*?)```", re.DOTALL).findall)
+
+
 def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:
     uses_tool = len(example.demonstration) > 1
     modes: list[Mode] = ["free", "no_tool", "forced_tool" if uses_tool else "free"]
@@ -103,6 +108,6 @@ def credit(run: Run, groups: list[Group]) -> None:
 
 
 TASK = Task(
-    "carl", prompt, play, grade, script, needs_answer, builtin.generate, ("python", "search"), measure, summarise
+    "carl", prompt, play, grade, script, needs_answer, builtin.generate, ("python", "search"), measure, summarise, read
 )
 METHOD = Method(credit, TASK, shared_critic=True, prepare=warm_up)

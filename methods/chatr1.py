@@ -15,11 +15,11 @@ import rewards
 from chat import Messages
 from data import Dataset, Example
 from data.builtin import dialogues, questions
-from episode import Episode, Game, Group, Mode, Sample, UseTool
+from episode import Episode, Game, Group, Mode, Sample, Turn, UseTool
 from run import Method, Run, Task
 from settings import Settings
 
-from .common import credit_outcomes, episodes_of, grade_answer, needs_answer, playable_steps, with_system
+from .common import credit_outcomes, episodes_of, grade_answer, needs_answer, playable_steps, read_turns, with_system
 
 INSTRUCTIONS = (
     "Answer the last question. Think in <think></think>. You may use <search>query</search>; "
@@ -52,25 +52,20 @@ def play(run: Run, episode: Episode) -> Game:
         context = context + (turn.ids[:-1] if turn.stop == "end" else turn.ids) + run.chat.encode(reply)
 
 
-def queries(episode: Episode) -> list[str]:
-    """The queries that were run; or, in a file of predictions, those that were written."""
-    if episode.prompt:
-        return [result.input for result in episode.tool_results]
-    return re.findall(r"<search>(.*?)</search>", episode.output, re.DOTALL)
-
-
 def grade(settings: Settings, episode: Episode) -> None:
-    example = episode.example
+    example, queries = episode.example, [result.input for result in episode.tool_results]
     _, episode.outcome = grade_answer(episode, rewards.last_tagged(episode.turns[-1].text, "answer"))
     episode.correct = episode.outcome >= settings.correct_f1
     if example.rewrite:
-        episode.metrics["query_f1"] = rewards.intent_reward(queries(episode), example.rewrite)
-        episode.details |= {"rewrite": example.rewrite, "queries": queries(episode)}
-    if not episode.prompt:  # a row of a predictions file: nothing was retrieved, and no `measure` will follow
-        add_bertscore(settings, [episode])
-    elif example.gold_passages:
+        episode.metrics["query_f1"] = rewards.intent_reward(queries, example.rewrite)
+        episode.details |= {"rewrite": example.rewrite, "queries": queries}
+    if example.gold_passages and episode.prompt:  # a row of a predictions file has no prompt, and retrieved nothing
         ranks = [rewards.reciprocal_rank(list(r.passages), example.gold_passages) for r in episode.tool_results]
         episode.metrics["mrr"] = max(ranks, default=0.0)
+
+
+def read(output: str) -> list[Turn]:
+    return read_turns(output, "information", re.compile(r"<(search)>(.*?)</search>", re.DOTALL).findall)
 
 
 def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:
@@ -150,6 +145,8 @@ def fact_questions(seed: int) -> Dataset:
     return Dataset(train, held_out, dataset.corpus)
 
 
-TASK = Task("chatr1", prompt, play, grade, script, needs_answer, dialogues.generate, ("search",), measure_bertscore)
+TASK = Task(
+    "chatr1", prompt, play, grade, script, needs_answer, dialogues.generate, ("search",), measure_bertscore, read=read
+)
 METHOD = Method(credit, TASK)
 SEARCHR1_TASK = replace(TASK, name="searchr1", grade=grade_exactly, generate=fact_questions)

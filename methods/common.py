@@ -1,5 +1,7 @@
 """What the methods share: turning rewards into advantages, and prompting, grading and demonstrating."""
 
+import re
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import torch
@@ -9,7 +11,7 @@ from advantages import gae, grpo_advantages, whiten
 from chat import Messages
 from data import Example
 from data.example import Step
-from episode import Episode, Group, Turn
+from episode import Episode, Group, ToolResult, Turn
 from run import Run
 from settings import Settings
 from tools import defuse
@@ -81,6 +83,15 @@ def grade_answer(episode: Episode, answer: str | None) -> tuple[float, float]:
     episode.answer = answer
     episode.metrics |= {"em": em, "f1": f1, "answered": float(answer is not None)}
     return em, f1
+
+
+def read_turns(output: str, result_tag: str, calls_in: Callable[[str], list[tuple[str, str]]]) -> list[Turn]:
+    """A prediction as turns. Tool output left in it is dropped, and each (name, input) written counts as a call."""
+    texts = re.split(f"<{result_tag}>.*?</{result_tag}>", output, flags=re.DOTALL)
+    return [
+        Turn([], text=text, stop="end", tools=[ToolResult(name, said.strip(), "") for name, said in calls_in(text)])
+        for text in [text for text in texts if text.strip()] or [""]
+    ]
 
 
 def playable_steps(settings: Settings, example: Example, boxed: bool = False) -> list[Step]:

@@ -20,7 +20,16 @@ from episode import Episode, Game, Group, Mode, Sample, Turn, UseTool
 from run import Method, Run, Task
 from settings import Settings
 
-from .common import credit_outcomes, episodes_of, grade_answer, needs_answer, playable_steps, turns_of, with_system
+from .common import (
+    credit_outcomes,
+    episodes_of,
+    grade_answer,
+    needs_answer,
+    playable_steps,
+    read_turns,
+    turns_of,
+    with_system,
+)
 
 FORMAT = "Think in <think></think>. End with <answer>\\boxed{...}</answer>."
 TOOLS = "You may first use <search>query</search> or <python>code</python>; the output comes in <result></result>."
@@ -70,6 +79,10 @@ def grade(settings: Settings, episode: Episode) -> None:
     episode.correct = f1 >= settings.correct_f1
     episode.outcome = -1.0 if episode.answer is None else f1
     episode.metrics["pass@1"] = float(episode.correct)
+
+
+def read(output: str) -> list[Turn]:
+    return read_turns(output, "result", lambda text: [b for b in BLOCK.findall(text) if b[0] in ("search", "python")])
 
 
 def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:
@@ -135,5 +148,5 @@ def check(run: Run) -> None:
         raise ValueError(f"--tool-free {tool_free} leaves no episode of a --group of {group} its tools")
 
 
-TASK = Task("eapo", prompt, play, grade, script, needs_answer, builtin.generate, uses=("python", "search"))
+TASK = Task("eapo", prompt, play, grade, script, needs_answer, builtin.generate, uses=("python", "search"), read=read)
 METHOD = Method(credit, TASK, modes, check=check)

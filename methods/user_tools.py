@@ -6,17 +6,18 @@ form that Qwen and Hermes models already know. The first turn without a call is 
 
 import json
 import random
+from dataclasses import replace
 
 import rewards
 from chat import Messages
 from data import Example
 from data.example import Json, Step
-from episode import Episode, Game, Mode, Sample, ToolResult, UseTool
+from episode import Episode, Game, Mode, Sample, ToolResult, Turn, UseTool
 from run import Run, Task
 from settings import Settings
 from tools import defuse
 
-from .common import grade_answer, holds_markup, needs_answer, with_system
+from .common import grade_answer, holds_markup, needs_answer, read_turns, with_system
 
 INSTRUCTIONS = (
     "You can call these tools:\n<tools>\n{tools}\n</tools>\n"
@@ -76,6 +77,20 @@ def grade(settings: Settings, episode: Episode) -> None:
     episode.answer, episode.outcome = answer, float(episode.correct)
 
 
+def read(output: str) -> list[Turn]:
+    """What follows the last call is the answer, whether or not the tools' responses were left in."""
+
+    def calls_in(text: str) -> list[tuple[str, str]]:
+        calls = rewards.parse_tool_calls(text)
+        return [("", "") if isinstance(c, str) else (c["name"], json.dumps(c["arguments"])) for c in calls]
+
+    *turns, last = read_turns(output, "tool_response", calls_in)
+    before, closing, answer = last.text.rpartition("</tool_call>")
+    if closing and answer.strip():
+        return [*turns, replace(last, text=before + closing), replace(last, text=answer, tools=[])]
+    return [*turns, last]
+
+
 def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:
     """The row's demonstration, or else its gold calls as one turn. None that the game would not play as written."""
     steps = example.demonstration or ([Step(calls=example.calls)] if example.calls else [])
@@ -96,4 +111,4 @@ def unsuited(settings: Settings, example: Example) -> str | None:
     return None if example.calls is not None else needs_answer(settings, example)
 
 
-TASK = Task("tools", prompt, play, grade, script, unsuited)
+TASK = Task("tools", prompt, play, grade, script, unsuited, read=read)

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tiny_runs import flags, read_rows, run, write_inputs, write_rows
+from tiny_runs import ROOT, WEATHER, flags, read_rows, run, write_inputs, write_rows
 
 import evaluate
 
@@ -36,6 +36,43 @@ def test_a_runs_config_scores_its_model_on_its_held_out_examples(trained, tmp_pa
 def test_other_files_are_scored_whole_unless_told(inputs, trained, tmp_path):
     arguments = ["--config", trained / "config.yaml", "--data", inputs / "calls.jsonl"]
     assert [score(tmp_path, *arguments, *size)["count"] for size in ([], ["--eval-size=4"])] == [10, 4]
+
+
+def test_eval_data_is_scored_without_the_questions_of_training(inputs, trained, tmp_path, capsys):
+    rows = read_rows(inputs / "calls.jsonl")
+    mixed = write_rows(tmp_path / "mixed.jsonl", [*rows[:2], rows[0] | {"question": "Is it wet in Ash?"}])
+    assert score(tmp_path, "--config", trained / "config.yaml", "--eval-data", mixed, "--temperature=0")["count"] == 1
+    assert "dropped 2 of 3" in capsys.readouterr().err
+    assert score(tmp_path, "--model", trained / "model", "--eval-data", mixed, "--max-new-tokens=2")["count"] == 3
+
+
+ADD = '<tool_call>{"name": "add", "arguments": {"item": "</tool_call>"}}</tool_call>'
+TRANSCRIPTS = {  # a call, its result, and an answer
+    "--method=eapo": ("<search>capital</search>", "\n<result>\n{}\n</result>\n", "<answer>\\boxed{Lima}</answer>"),
+    "--method=carl": ("```python\nprint(1)\n```\n", "<result>{}</result>\n", "<context>a</context> \\boxed{Lima}"),
+    "--method=chatr1": ("<search>capital</search>", "<information>{}</information>", "<answer>Lima</answer>"),
+    "--method=searchr1": ("<search>capital</search>", "<information>{}</information>", "<answer>Lima</answer>"),
+    f"--method=grpo --tools={ROOT}/examples/my_tools.py": (ADD, "\n<tool_response>{}</tool_response>\n", "Lima"),
+}
+
+
+@pytest.mark.parametrize("method", TRANSCRIPTS)
+def test_predictions_score_alike_with_and_without_tool_output(tmp_path, method):
+    call, result, answer = TRANSCRIPTS[method]
+    outputs = [call + answer, call + result.format(call) + answer, call + result.format(answer)]
+    rows = [{"question": f"Capital {n}?", "answers": ["Lima"], "rewrite": "capital of Peru"} for n in range(3)]
+    predictions = write_rows(tmp_path / "out.jsonl", [{"id": n, "output": text} for n, text in enumerate(outputs)])
+    files = ["--data", write_rows(tmp_path / "rows.jsonl", rows), "--predictions", predictions]
+    scores = score(tmp_path, *method.split(" ", 1), *files)
+    assert [row["correct"] for row in read_rows(tmp_path / "scores.jsonl")] == [True, True, False]
+    assert scores["tool_calls"] == 1 and scores.get("query_f1", 0.5) == 0.5
+
+
+def test_a_missing_prediction_is_no_refusal(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": q, "tools": [WEATHER], "calls": []} for q in "abcd"])
+    outputs = [{"id": 0, "output": "<reason>No.</reason><tool>[]</tool>"}, {"id": 1, "output": "I cannot."}]
+    scores = score(tmp_path, "--data", rows, "--predictions", write_rows(tmp_path / "out.jsonl", outputs))
+    assert (scores["accuracy"], scores["refusals_right"], scores["refusals_right_lenient"]) == (0.25, 0.25, 0.5)
 
 
 def test_predictions_of_several_files_make_one_table(tmp_path, capsys):

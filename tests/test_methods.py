@@ -430,6 +430,7 @@ def test_bertscore_of_predictions():
     episodes = [Episode(QUESTION, turns=[Turn([], text=text)]) for text in (REPLY, "<answer>a red bus</answer>", "")]
     for episode in episodes:
         chatr1.TASK.grade(settings, episode)
+    chatr1.add_bertscore(settings, episodes)
     same, other, none = (episode.metrics["bertscore"] for episode in episodes)
     assert same == pytest.approx(1, abs=1e-4) and 0 < other < 0.9 and none == 0
 

@@ -24,7 +24,9 @@ def refusal(*arguments):
 
 def test_later_layers_win(tmp_path, monkeypatch):
     monkeypatch.setattr(settings, "CONFIGS", tmp_path)
-    (tmp_path / "eapo.yaml").write_text("{steps: 1, prompts: 1, group: 1, seed: 1, pocket: {top_k: 9}, builtin: {rho: 1}}")
+    (tmp_path / "eapo.yaml").write_text(
+        "{steps: 1, prompts: 1, group: 1, seed: 1, pocket: {top_k: 9}, builtin: {rho: 1}}"
+    )
     (tmp_path / "grpo.yaml").write_text("{prompts: 2, group: 2, seed: 2}")
     (tmp_path / "mine.yaml").write_text("{method: grpo, group: 3, seed: 3}")
     found = layered(given("--config", "mine", "--seed", 4), "eapo")
@@ -65,7 +67,7 @@ def test_values_take_their_settings_type(tmp_path):
         ("--seed 1e30", "seed must be a whole number from 0 to"),
         ("--lr nan", "lr must be a number"),
         ("--lr -1", "lr must be a number of at least 0"),
-        ("--temperature 0", "temperature must be a number of at least 0.01"),
+        ("--tool-timeout 0", "tool_timeout must be a number of at least 0.01"),
         ("--dtype fp16", "dtype must be one of auto, bf16, fp32"),
         ("--shaping maybe", "shaping must be true or false"),
         ("--config paper-karl", "neither a file nor in configs/; did you mean paper-carl?"),

@@ -45,6 +45,7 @@ def test_the_folder_of_a_pocket_run(inputs, tmp_path, capsys):
         ("grpo", {"task": "tools"}, "go together"),
         ("grpo", {"task": "eapo", "reward": None}, "calls.jsonl, example 0: does not suit the task eapo"),
         ("grpo", {"group": 1}, "--group must be at least 2"),
+        ("grpo", {"temperature": 0}, "--temperature must be at least 0.01"),
         ("eapo", {"tool_free": 3}, "--tool-free 3"),
         ("chatr1", {"corpus": None}, "nothing to search"),
         ("r2if", {"data": "missing.jsonl"}, "missing.jsonl"),

@@ -97,11 +97,10 @@ def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mo
 def credit(run: Run, groups: list[Group]) -> None:
     """A_k = V(s_{k+1}) - V(s_k), and R - V(s_N) for the last segment: one number for all of a segment's tokens."""
     episodes = episodes_of(groups)
-    with run.world.together():  # a user's reward may be out of range on one rank only
-        set_targets(episodes)
+    targets = set_targets(run, episodes)
     run.score_old(turns_of(episodes))  # log-probabilities and values, in one pass
-    for episode in episodes:
-        advantages = segment_advantages(torch.tensor(boundary_values(episode)), episode.reward)  # (segments,)
+    for episode, target in zip(episodes, targets, strict=True):
+        advantages = segment_advantages(torch.tensor(boundary_values(episode)), target)  # (segments,)
         for turn, advantage in zip(episode.turns, advantages.tolist(), strict=True):
             turn.advantages = torch.full((len(turn.ids),), advantage)
         episode.metrics["opposite_signs"] = float(advantages.min() < 0 < advantages.max())

@@ -32,13 +32,20 @@ def boundary_values(episode: Episode) -> list[float]:
     return [float(turn.values[0]) for turn in episode.turns if turn.values is not None]
 
 
-def set_targets(episodes: list[Episode]) -> None:
-    """Each V(s_k) is fitted to its episode's reward."""
-    for episode in episodes:
-        if not 0 <= episode.reward <= 1:
-            raise ValueError(f"CARL's critic predicts a probability, so a reward must be 0 to 1, not {episode.reward}")
+def set_targets(run: Run, episodes: list[Episode]) -> list[float]:
+    """Each V(s_k) is fitted to its episode's reward. Returns those rewards, on the critic's scale of 0 to 1.
+
+    A user's reward may leave that range. Then the lowest so far counts as 0, and the highest as 1.
+    """
+    low, high = 0.0, 1.0
+    if run.settings.reward:
+        seen = [*run.memory.get("reward_range", [low, high]), *run.world.gather([e.reward for e in episodes])]
+        low, high = run.memory["reward_range"] = [min(seen), max(seen)]
+    targets = [(episode.reward - low) / (high - low) for episode in episodes]
+    for episode, target in zip(episodes, targets, strict=True):
         for turn in episode.turns:
-            turn.returns = torch.tensor([episode.reward])
+            turn.returns = torch.tensor([target])
+    return targets
 
 
 def tool_free_tries(run: Run, examples: list[Example], sampler: Sampler) -> list[Group]:
@@ -62,10 +69,10 @@ def warm_up(run: Run, step: int) -> Metrics:
     without = tool_free_tries(run, examples, run.sampler)
     forced = [run.start(example, ["forced_tool"] * FORCED_TRIES) for example in examples]
     run.play(forced, settings.temperature)
+    set_targets(run, episodes_of(without + forced))
 
     buckets: dict[tuple[int, Mode], list[Episode]] = {}
     for tries, with_tool in zip(run.gather(without), run.gather(forced), strict=True):
-        set_targets(tries + with_tool)
         for episode in tries + with_tool:
             buckets.setdefault((tier(tries), episode.mode), []).append(episode)
     drawn = [e for bucket in buckets.values() for e in run.random.choices(bucket, k=settings.prepare_prompts)]
@@ -104,6 +111,7 @@ def measure(run: Run, episodes: list[Episode]) -> None:
     run.seed("tiers")
     groups = tool_free_tries(run, [episode.example for episode in episodes], run.reference)
     if run.method.shared_critic:
+        set_targets(run, episodes)
         run.score_values(turns_of(episodes) + [tries[0].turns[0] for tries in groups])
     for episode, tries in zip(episodes, groups, strict=True):
         episode.details |= {"tier": tier(tries), "value_without_tools": boundary_values(tries[0])[:1]}
@@ -130,7 +138,7 @@ def summarise(episodes: list[Episode]) -> Metrics:
     in_tier2 = [episode.details["tier"] == 2 for episode in episodes]
     first_values, correct = [boundary_values(e)[0] for e in episodes], [episode.correct for episode in episodes]
     values = [value for episode in episodes for value in boundary_values(episode)]
-    outcomes = [episode.outcome for episode in episodes for _ in episode.turns]
+    outcomes = [float(turn.returns) for turn in turns_of(episodes) if turn.returns is not None]
     signs = [sign for episode in episodes for sign in right_signs(episode)]
     return {
         "auc": auc([episode.details["value_without_tools"][0] for episode in episodes], in_tier2),

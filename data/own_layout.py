@@ -16,6 +16,7 @@ from .files import check_limits
 COLUMNS = {field.name for field in fields(Example)} | {"question", "answer"}
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 NUMBER = re.compile(r"[-+]?(\d+/\d+|(\d{1,3}(,\d{3})+|\d+)(\.\d+)?|\.\d+)%?")
+LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|infty|cdot|times|circ|left|begin|text)(?![A-Za-z])|\w\^[\w{]")
 
 
 def to_example(row: Json) -> Example:
@@ -30,8 +31,7 @@ def to_example(row: Json) -> Example:
 
     answer = row.get("answer", "")  # wrapped in a list, so that "[1, 2]" is an interval and not JSON
     answers = strings(row.get("answers", answer if isinstance(answer, list) else [answer]), "answer")
-    numeric = answers and all(NUMBER.fullmatch(answer) for answer in answers)
-    grader = row.get("grader") or ("math" if numeric else "qa")
+    grader = row.get("grader") or default_grader(row, answers)
     if grader not in ("qa", "math"):
         raise ValueError(f'\'grader\' must be "qa" or "math", not {grader!r:.40}')
 
@@ -62,6 +62,13 @@ def to_example(row: Json) -> Example:
         demonstration=[step(item) for item in objects(row.get("demonstration"), "demonstration")],
         extra=other_columns(row),
     )
+
+
+def default_grader(row: Json, answers: list[str]) -> str:
+    """Maths for LaTeX, whose signs the QA grader would drop, and for numbers, unless they are to be looked up."""
+    looked_up = row.get("rewrite") or row.get("passages")
+    numeric = answers and all(map(NUMBER.fullmatch, answers))
+    return "math" if any(map(LATEX.search, answers)) or (numeric and not looked_up) else "qa"
 
 
 def to_line(example: Example) -> str:

@@ -238,3 +238,18 @@ def test_the_rows_in_the_manual_are_read(tmp_path):
     blocks = (ROOT / "docs" / "data.md").read_text(encoding="utf-8").split("```json\n")[1:]
     examples = read(write(tmp_path, "".join(block.partition("```")[0] for block in blocks)))
     assert [step.search for step in examples[-1].demonstration] == ["Marrow Bridge opening year", None, None]
+
+
+@pytest.mark.parametrize(
+    ("fields", "grader"),
+    [
+        ({"answer": r"-\frac{1}{2}"}, "math"),  # the QA grader would take it for a half
+        ({"answer": "x^2 - 1"}, "math"),
+        ({"answer": r"C:\pictures"}, "qa"),
+        ({"answer": "1874"}, "math"),
+        ({"answer": "1874", "rewrite": "When did it open?"}, "qa"),  # so that "in 1874" earns its F1
+    ],
+)
+def test_the_default_grader(tmp_path, fields, grader):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "Well?"} | fields))
+    assert read(str(tmp_path / "rows.jsonl"))[0].grader == grader

@@ -40,19 +40,18 @@ class Inputs:
 def read_inputs(given: dict[str, Any]) -> Inputs:
     method = load_method(given.get("method", Settings.method))
     paths = dict.fromkeys([*given.get("data", ()), *given.get("eval_data", ())])
-    files = {path: data.read(path, need_gold=not given.get("reward")) for path in paths}
+    schemas = Toolbox(given["tools"]).schemas if given.get("tools") else None
+    files = {path: data.read(path, need_gold=not given.get("reward"), tools=schemas) for path in paths}
     task = choose_task(given, method, [example for examples in files.values() for example in examples])
-    settings = layered(given, task.name)
+    settings = layered(given, task.name, baseline=method.task is None)
     if settings.bertscore and not find_spec("bert_score"):
         raise ImportError("--bertscore needs: pip install bert-score")
     if settings.reward:
         plugins.load_function(settings.reward)
-    schemas = Toolbox(settings.tools).schemas if settings.tools else None
     for path, examples in files.items():
         for example in examples:
             if reason := task.unsuited(settings, example):
                 raise DataError(f"{path}, example {example.id}: does not suit the task {task.name}: {reason}")
-            example.tools = schemas or example.tools
     if not settings.data and task.generate is None:
         raise ValueError(f"the task {task.name} has no built-in data: give --data FILE")
     return Inputs(settings, method, task, files)
@@ -60,26 +59,31 @@ def read_inputs(given: dict[str, Any]) -> Inputs:
 
 def choose_task(given: dict[str, Any], method: Method, examples: list[Example]) -> Task:
     """A paper's method has its own task. A baseline takes `--task`, or else the one that fits the data."""
-    name = given.get("task") or (method.task and method.task.name)
-    if not name:
-        if given.get("tools"):
-            name = "tools"
-        elif not examples or examples[0].tools:
-            name = "r2if"
-        else:
-            name = "chatr1" if any(example.rewrite or example.dialogue for example in examples) else "eapo"
-    if method.task and name != method.task.name:
+    name, tools = given.get("task"), bool(given.get("tools"))
+    task = method.tools_task if tools and method.tools_task else method.task
+    if task is None:
+        name = name or ("tools" if tools else task_for(examples))
+        if name not in TASKS:
+            raise ValueError(f"there is no task {name!r}: choose one of {', '.join(TASKS)}")
+        task = TASKS[name]
+    elif name and name != task.name:
+        raise ValueError(f"--task {name} is for a baseline such as grpo: this method has its own task, {task.name}")
+    if task.name == "tools" and not tools:
+        raise ValueError("the task tools needs --tools FILE.py")
+    if tools and task.name in TASKS and task.name != "tools":
         raise ValueError(
-            f"--task {name} is for a baseline such as grpo: this method has its own task, {method.task.name}"
-        )
-    if not method.task and name not in TASKS:
-        raise ValueError(f"there is no task {name!r}: choose one of {', '.join(TASKS)}")
-    task = method.task or TASKS[name]
-    if task.name in TASKS and bool(given.get("tools")) != (task.name == "tools"):
-        raise ValueError(
-            "--tools FILE.py and the task `tools` go together: use them with grpo, ppo, sft or your own method"
+            f"the task {task.name} cannot run your --tools: use --method eapo, grpo, ppo or sft, with no --task"
         )
     return task
+
+
+def task_for(examples: list[Example]) -> str:
+    """Function calling, search in a conversation, or questions that may need either Python or search."""
+    if not examples or any(example.tools or example.calls is not None for example in examples):
+        return "r2if"
+    follow_ups = [example for example in examples if any(turn["role"] == "assistant" for turn in example.messages)]
+    conversational = any(example.rewrite for example in examples) or any(example.passages for example in follow_ups)
+    return "chatr1" if conversational else "eapo"
 
 
 def corpus_for(inputs: Inputs) -> list[data.Passage]:
@@ -126,9 +130,12 @@ def check_training(inputs: Inputs, world: World) -> None:
 def check_tools(inputs: Inputs, dataset: Dataset) -> None:
     """Make sure that the task's tools work, and record which sandbox it is."""
     settings, uses = inputs.settings, inputs.task.uses
-    if "search" in uses and not dataset.corpus and "://" not in settings.retriever:
+    if "search" in uses and not dataset.corpus and settings.retriever != "none" and "://" not in settings.retriever:
         if "python" not in uses:
-            raise DataError("there is nothing to search: give --corpus FILE, or a server's URL as --retriever")
+            raise DataError(
+                "there is nothing to search, since the data brings no passages: give --corpus FILE or a server's URL "
+                "as --retriever, or go on with --retriever none, with which every search finds nothing"
+            )
         print("there is no corpus, so searches will find nothing; --corpus FILE gives one", file=sys.stderr)
     if "python" in uses:
         run_python("")

@@ -65,6 +65,7 @@ class Method:
     shared_critic: bool = False  # a value head on the policy; otherwise the estimator "ppo" brings a separate critic
     prepare: Callable[["Run", int], Metrics] | None = None  # one step of a phase between the warm start and RL
     check: Callable[["Run"], None] | None = None  # raises before the run starts if the settings cannot work
+    tools_task: Task | None = None  # takes the place of `task` when the user brings --tools
 
 
 class Run:
@@ -255,6 +256,10 @@ class Run:
         with self.world.together():
             if any(turn.advantages is None or turn.advantages.shape != (len(turn.ids),) for turn in turns):
                 raise ValueError(f"{settings.method}: credit must give every turn one advantage for each sampled token")
+            if self.critic and any(turn.returns is None for turn in turns):
+                raise ValueError(
+                    f"{settings.method}: credit gives PPO's critic no returns to fit; add --estimator grpo"
+                )
         turns = list(filter(objective.needs, turns))
         several_steps = settings.epochs > 1 or 0 < settings.minibatch < settings.prompts * settings.group
         if several_steps:

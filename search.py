@@ -147,7 +147,9 @@ class Remote:
 
 
 def open_retriever(spec: str, passages: Sequence[Passage], device: str = "cpu") -> Retriever:
-    """`spec` is "bm25", "dense", an encoder's name or folder, or a server's URL."""
+    """`spec` is "bm25", "dense", an encoder's name or folder, a server's URL, or "none", which finds nothing."""
+    if spec == "none":
+        return BM25([])
     if "://" in spec:
         return Remote(spec)
     if not passages:

@@ -37,7 +37,7 @@ class Settings:
     data: tuple[str, ...] = setting((), "data files (default: the built-in task)")
     eval_data: tuple[str, ...] = setting((), "held-out files (default: a split of the data)")
     reward: str = setting("", "FILE.py:NAME of score(example, episode), in place of the outcome reward")
-    tools: str = setting("", "FILE.py whose functions are the tools")
+    tools: str = setting("", "FILE.py whose functions are the tools, for eapo, grpo, ppo, sft or your own method")
     seed: int = setting(0, "decides the order of examples, the samples and new weights", high=2**32 - 1)
     data_seed: int = setting(0, "decides the built-in data and the held-out split", high=2**32 - 1)
 
@@ -64,7 +64,7 @@ class Settings:
 
     # Tools
     corpus: str = setting("", "passages to search (default: those that come with the questions)")
-    retriever: str = setting("bm25", "bm25, dense, an encoder's name, or a Search-R1 server's URL")
+    retriever: str = setting("bm25", "bm25, dense, an encoder's name, a Search-R1 server's URL, or none")
     top_k: int = setting(3, "passages a search returns", low=1)
     passage_chars: int = setting(500, "characters shown of each passage", low=1)
     tool_timeout: float = setting(5.0, "seconds for one call of Python or of your own tool", low=0.01)
@@ -198,10 +198,14 @@ def find_config(path: Path) -> Path:
     return presets[str(path)]
 
 
-def layered(given: dict[str, Any], task: str) -> Settings:
-    """The settings of a run, from those that the user gave and the files of its task and its method."""
+def layered(given: dict[str, Any], task: str, baseline: bool = False) -> Settings:
+    """The settings of a run, from those that the user gave and the files of its task and its method.
+
+    A user's own baseline has no file and takes GRPO's, so that it does not inherit a critic from the task's paper.
+    """
     values: dict[str, Any] = {}
-    for name in (task, given.get("method", Settings.method)):
+    method = given.get("method", Settings.method)
+    for name in (task, "grpo" if baseline and method.endswith(".py") else method):
         if name.isidentifier() and (CONFIGS / f"{name}.yaml").exists():
             values |= read_yaml(CONFIGS / f"{name}.yaml", given)
     values |= given | {"task": task}

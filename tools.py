@@ -60,7 +60,7 @@ class Toolbox:
     This is the user's code, not the model's, so it runs in the trainer with no sandbox.
     """
 
-    def __init__(self, path: str, timeout: float = 10.0, max_chars: int = 2000) -> None:
+    def __init__(self, path: str, timeout: float = 5.0, max_chars: int = 2000) -> None:
         if not timeout > 0:
             raise ValueError(f"a tool's time limit must be above 0 seconds, got {timeout}")
         self.path, self.timeout, self.max_chars = path, timeout, max_chars

@@ -26,8 +26,11 @@ LAYOUTS: list[tuple[set[str], Layout]] = [
 ]
 
 
-def read(path: str, need_gold: bool = True) -> list[Example]:
-    """The examples of a file in any layout of docs/data.md. A run with its own reward does not need gold."""
+def read(path: str, need_gold: bool = True, tools: list[Json] | None = None) -> list[Example]:
+    """The examples of a file in any layout of docs/data.md.
+
+    A run with its own reward does not need gold, and one with its own `tools` offers those in every row.
+    """
     rows = read_rows(path)
     join_file(path, [row for _, row in rows], need_gold)
     examples: dict[str, Example] = {}
@@ -35,7 +38,8 @@ def read(path: str, need_gold: bool = True) -> list[Example]:
     for number, (place, row) in enumerate(rows):
         try:
             with blame(place):
-                for example in row_examples(row if row.get("id", "") != "" else row | {"id": number}, need_gold):
+                named = row if row.get("id", "") != "" else row | {"id": number}
+                for example in row_examples(named, need_gold, tools):
                     if examples.setdefault(example.id, example) is not example:
                         raise ValueError(f"the id {example.id!r} is taken by an earlier row")
         except LeftOut as reason:
@@ -48,7 +52,7 @@ def read(path: str, need_gold: bool = True) -> list[Example]:
     return list(examples.values())
 
 
-def row_examples(row: Json, need_gold: bool) -> list[Example]:
+def row_examples(row: Json, need_gold: bool, tools: list[Json] | None) -> list[Example]:
     used, layout = layout_of(row)
     translated = layout(row)
     examples = []
@@ -57,13 +61,15 @@ def row_examples(row: Json, need_gold: bool) -> list[Example]:
         merged |= {key: value for key, value in fields.items() if value is not None}
         if "demonstration" in row:  # the user's own comes before a derived one
             merged["demonstration"] = row["demonstration"]
-        example = to_example(merged)
+        example = to_example(merged | {"tools": tools} if tools else merged)
         if len(translated) > 1:
             example.id += f"/{turn}"
         if need_gold and example.calls is None and not example.answers:
             if "answers" in merged or "answer" in merged:
                 raise LeftOut("empty answer")
-            raise ValueError("no gold: the row has no answer ('answer' or 'answers') and no 'calls'")
+            raise ValueError(
+                "no gold: the row has no answer ('answer' or 'answers') and no 'calls'; give one, or a --reward"
+            )
         complete(example)
         examples.append(example)
     return examples

@@ -20,6 +20,7 @@ from episode import Episode, Game, Group, Mode, Sample, Turn, UseTool
 from run import Method, Run, Task
 from settings import Settings
 
+from . import user_tools
 from .common import (
     credit_outcomes,
     episodes_of,
@@ -38,6 +39,7 @@ TOOL_FREE_DEMONSTRATIONS = 0.15
 
 BLOCK = re.compile(r"<(think|search|python|answer)>(.*?)</\1>", re.DOTALL)
 TAG = re.compile(r"</?(think|search|python|result|answer)>")
+OWN_CALL = re.compile(r"<(tool_call)>(.*?)</\1>", re.DOTALL)  # of a user's --tools
 TOOL_TAG = re.compile(r"</?(search|python)>")
 
 
@@ -106,10 +108,10 @@ def modes(settings: Settings) -> list[Mode]:
 
 
 def outside_calls(chat: Chat, turn: Turn) -> Tensor:
-    """False on the tokens of a query or of code, (T,)."""
+    """False on the tokens of a query, of code or of another call, (T,)."""
     eligible = torch.ones(len(turn.ids), dtype=torch.bool)
-    for block in BLOCK.finditer(turn.text):
-        if block[1] in ("search", "python") and (body := block[2].strip()):
+    for block in (*BLOCK.finditer(turn.text), *OWN_CALL.finditer(turn.text)):
+        if block[1] not in ("think", "answer") and (body := block[2].strip()):
             start = block.start(2) + block[2].index(body)
             eligible[chat.token_at(turn.ids, start) : chat.token_at(turn.ids, start + len(body) - 1) + 1] = False
     return eligible
@@ -149,4 +151,4 @@ def check(run: Run) -> None:
 
 
 TASK = Task("eapo", prompt, play, grade, script, needs_answer, builtin.generate, uses=("python", "search"), read=read)
-METHOD = Method(credit, TASK, modes, check=check)
+METHOD = Method(credit, TASK, modes, check=check, tools_task=user_tools.TASK)

@@ -24,11 +24,14 @@ INSTRUCTIONS = (
     'To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>. '
     "When you are done, give only the answer."
 )
+NO_TOOLS = "Do not use any tool. Give only the answer."  # for EAPO's tool-free episodes
 MAX_CALLS_IN_A_TURN = 16
 TOO_MANY_CALLS = f"Error: this call was not run, since a turn may make at most {MAX_CALLS_IN_A_TURN}."
 
 
 def prompt(episode: Episode) -> Messages:
+    if episode.mode == "no_tool":
+        return with_system(NO_TOOLS, episode.example)
     tools = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in episode.example.tools)
     return with_system(INSTRUCTIONS.format(tools=tools), episode.example)
 
@@ -52,7 +55,8 @@ def play(run: Run, episode: Episode) -> Game:
         turn = yield Sample(context)
         calls = rewards.parse_tool_calls(turn.text)
         turn.kind = "call" if calls else "answer"
-        if not calls or turn.stop != "end" or len(episode.turns) > run.settings.max_calls:
+        out_of_calls = episode.mode == "no_tool" or len(episode.turns) > run.settings.max_calls
+        if not calls or turn.stop != "end" or out_of_calls:
             return
         responses = []
         for index, call in enumerate(calls):  # one after another, since they may share the episode's state
@@ -73,7 +77,8 @@ def grade(settings: Settings, episode: Episode) -> None:
         written = [call for turn in episode.turns for call in rewards.parse_tool_calls(turn.text)]
         calls = [call for call in written if isinstance(call, dict)]
         matched = rewards.calls_match(calls, example.calls, example.tools, example.accepted)
-        episode.correct = matched and calls == written  # a call that does not parse is a wrong call
+        allowed = calls == written and not (calls and episode.mode == "no_tool")  # one that does not parse is wrong
+        episode.correct = matched and allowed
     episode.answer, episode.outcome = answer, float(episode.correct)
 
 
@@ -108,6 +113,9 @@ def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mo
 
 
 def unsuited(settings: Settings, example: Example) -> str | None:
+    demonstrated = {call["name"] for step in example.demonstration for call in step.calls or []}
+    if unknown := demonstrated - {tool["name"] for tool in example.tools}:
+        return f"its demonstration calls {min(unknown)!r}, which is not in {settings.tools}"
     return None if example.calls is not None else needs_answer(settings, example)
 
 

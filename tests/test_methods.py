@@ -157,7 +157,7 @@ def test_cer_scores_each_distinct_reasoning_once_and_each_base_once(open_run):
 
 
 def test_another_student_reads_the_reasoning_in_its_own_tokens(open_run, tmp_path):
-    write_pocket_model(tmp_path, ["Weather in Boise"], seed=1)
+    write_pocket_model(tmp_path, ["Weather in Boise"] * 100, seed=1)
     run = open_run("r2if", student=str(tmp_path))
     run.method.check(run)
     student = cer.other_student(run)
@@ -320,8 +320,8 @@ def test_an_answer_that_ends_on_the_last_allowed_token_keeps_its_reward(open_run
 
 
 def test_the_warm_up_teaches_the_critic_the_tiers(open_run, capsys):
-    run = open_run("carl", prepare_steps=3, prepare_prompts=2, epochs=2, minibatch=4, value_clip=0, prepare_lr=2e-4)
-    run.settings.head_lr = 1e-2
+    run = open_run("carl", prepare_steps=3, prepare_prompts=2, epochs=4, minibatch=4, value_clip=0, prepare_lr=2e-4)
+    run.settings.head_lr, run.settings.sft_steps = 3e-3, 0
     known = replace(QUESTION, id="k", messages=[{"role": "user", "content": "Easy!!!!!!!!!!!!"}])
     run.dataset.train = run.dataset.held_out = [known, QUESTION]
 
@@ -333,7 +333,7 @@ def test_the_warm_up_teaches_the_critic_the_tiers(open_run, capsys):
 
     script_sampler(run.sampler, model)
     logs = [run.method.prepare(run, step) for step in range(3)]
-    assert run.policy.steps_taken == 3 * 2 * 2  # four buckets of two episodes are two minibatches
+    assert run.policy.steps_taken == 3 * 4 * 2  # four buckets of two episodes are two minibatches
     assert [logs[0][f"tier{n}_{mode}"] for n in (1, 2) for mode in ("no_tool", "forced_tool")] == [0, 0, 1, 1]
     assert logs[-1]["value_loss"] < 0.8 * logs[0]["value_loss"] and "nll" not in logs[0]
     assert "auc" not in logs[0] and logs[-1]["auc"] == 1
@@ -343,7 +343,7 @@ def test_the_warm_up_teaches_the_critic_the_tiers(open_run, capsys):
 
 def test_the_critics_scores_by_hand():
     def episode(tier, values, correct):
-        turns = [Turn([], values=torch.tensor([value])) for value in values]
+        turns = [Turn([], values=torch.tensor([value]), returns=torch.tensor([float(correct)])) for value in values]
         details = {"tier": tier, "value_without_tools": values[:1]}
         return Episode(QUESTION, turns=turns, correct=correct, outcome=float(correct), details=details)
 
@@ -455,6 +455,21 @@ def test_a_users_tools_token_by_token(shop):
     assert advantages(twice) == everywhere(twice, 1) and advantages(once) == everywhere(once, -1)
 
 
+def test_eapo_on_a_users_tools(open_run, shop):
+    run = open_run("eapo", "tools", tools=shop.settings.tools, group=4, tool_free=2)
+    scripts = [[ADD, "Lima"], [ADD, "Quito"], ["Lima"], [ADD, "Lima"]]
+    called, _, _, forbidden = group = played(run, QUESTION, *scripts, modes=run.method.modes(run.settings))
+    for turn in [turn for episode in group for turn in episode.turns]:
+        turn.logprobs = -torch.arange(len(turn.ids), dtype=torch.float32)
+    run.method.credit(run, [group])
+    assert "<tools>" not in run.chat.decode(forbidden.prompt) and forbidden.state.items == {}
+    assert [episode.reward for episode in group] == pytest.approx([0.5 + 0.5 / math.e, 0, 1, 0])
+    weights = called.turns[0].advantages / called.turns[0].advantages[0]
+    assert weights.tolist() == pytest.approx([1] * (len(weights) - 1) + [1.5])  # of the two tags and the end token
+    gold = replace(QUESTION, answers=[], calls=[{"name": "add", "arguments": {"item": "tea"}}])
+    assert [e.correct for e in played(run, gold, [ADD], [ADD], modes=["free", "no_tool"])] == [True, False]
+
+
 def test_no_call_vanishes(shop):
     broken = '<tool_call>{"name": "add", </tool_call><tool_call>{"name": "steal", "arguments": {}}</tool_call>'
     [episode] = played(shop, QUESTION, [broken + ADD * user_tools.MAX_CALLS_IN_A_TURN, "Lima"])
@@ -539,10 +554,16 @@ def test_a_users_reward_takes_the_place_of_the_outcome(open_run, tmp_path, name,
     assert episode.reward == pytest.approx(reward) and episode.parts["mine"] == 0.25 and episode.correct == gold
 
 
-def test_carl_refuses_a_reward_that_is_no_probability(open_run):
-    run = open_run("carl")
-    with pytest.raises(ValueError, match="0 to 1, not 2"):
-        run.method.credit(run, [[Episode(QUESTION, reward=2)]])
+def test_carl_scales_a_users_reward_by_its_range_so_far(open_run, tmp_path):
+    """A new head says 0.5, so a commit's advantage is its scaled reward less that."""
+    (tmp_path / "mine.py").write_text("def score(example, episode):\n    return float(episode.answer)\n")
+    run = open_run("carl", reward=f"{tmp_path}/mine.py:score")
+    for given, scaled in [([0.25, 0.75], [0.25, 0.75]), ([-1, 0, 3], [0, 0.25, 1]), ([1, 2], [0.5, 0.75])]:
+        group = played(run, QUESTION, *([f"\\boxed{{{reward}}}"] for reward in given))
+        run.method.credit(run, [group])
+        assert [episode.reward for episode in group] == given
+        assert [episode.joined("returns").item() for episode in group] == scaled
+        assert [advantages(episode)[0] + 0.5 for episode in group] == scaled
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "reinforce++"])

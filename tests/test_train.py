@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
-from tiny_runs import WEATHER, flags, published_logits, read_rows, run, write_inputs, write_rows
+from tiny_runs import ROOT, WEATHER, flags, published_logits, read_rows, run, write_inputs, write_rows
 
 import inputs as inputs_module
 from records import print_table
@@ -42,7 +42,9 @@ def test_the_folder_of_a_pocket_run(inputs, tmp_path, capsys):
         ("dpo", {}, "there is no method 'dpo'"),
         ("r2if", {"task": "eapo"}, "this method has its own task"),
         ("grpo", {"task": "chess"}, "there is no task 'chess'"),
-        ("grpo", {"task": "tools"}, "go together"),
+        ("grpo", {"task": "tools"}, "needs --tools"),
+        ("carl", {"tools": ROOT / "examples/my_tools.py"}, "cannot run your --tools: use --method eapo, grpo"),
+        ("grpo", {"tools": ROOT / "examples/my_tools.py"}, "line 1: the gold calls 'weather', which is not among"),
         ("grpo", {"task": "eapo", "reward": None}, "calls.jsonl, example 0: does not suit the task eapo"),
         ("grpo", {"group": 1}, "--group must be at least 2"),
         ("grpo", {"temperature": 0}, "--temperature must be at least 0.01"),
@@ -60,6 +62,45 @@ def test_a_refused_run_leaves_no_folder(inputs, tmp_path, method, changes, messa
     with pytest.raises((ValueError, OSError), match=message):
         run(*flags(inputs, method, out=tmp_path / "run", **changes))
     assert not (tmp_path / "run").exists()
+
+
+ASKED = [{"role": role, "content": "Why?"} for role in ("user", "assistant", "user")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "task"),
+    [
+        ({"calls": []}, "r2if"),
+        ({"answer": "5", "dialogue": "one report"}, "eapo"),  # as FinQA's rows are
+        ({"answer": "So.", "messages": ASKED}, "eapo"),
+        ({"answer": "So.", "messages": ASKED, "passages": [{"text": "So."}]}, "chatr1"),
+        ({"answer": "So.", "rewrite": "Why so?"}, "chatr1"),
+    ],
+)
+def test_a_baseline_takes_the_task_that_fits_the_data(tmp_path, fields, task):
+    file = write_rows(tmp_path / "rows.jsonl", [{"question": "Why?"} | fields])
+    assert inputs_module.read_inputs({"method": "grpo", "data": (str(file),)}).task.name == task
+
+
+def test_rows_need_not_repeat_the_schemas_of_a_users_tools(tmp_path):
+    def read(**fields):
+        given = {"method": "eapo", "tools": str(ROOT / "examples/my_tools.py")}
+        file = write_rows(tmp_path / "rows.jsonl", [{"question": "Tea?"} | fields])
+        return inputs_module.read_inputs(given | {"data": (str(file),)})
+
+    found = read(calls=[{"name": "price", "arguments": {"item": "tea"}}])
+    [[example]] = found.files.values()
+    assert found.task.name == "tools" and [tool["name"] for tool in example.tools] == ["price", "add"]
+    with pytest.raises(ValueError, match="its demonstration calls 'cost'"):
+        read(answer="3", demonstration=[{"calls": [{"name": "cost"}]}, {"answer": "3"}])
+
+
+def test_a_users_baseline_on_a_task_whose_paper_has_a_critic_and_with_nothing_to_search(inputs, tmp_path):
+    own = [*flags(inputs, "chatr1", corpus=None, retriever="none", steps=1), "--method", ROOT / "examples/my_method.py"]
+    run(*own, "--task=chatr1", "--out", tmp_path / "run")
+    assert "value_loss" not in read_rows(tmp_path / "run" / "metrics.jsonl")[0]
+    with pytest.raises(ValueError, match="add --estimator grpo"):
+        run(*own, "--task=chatr1", "--estimator=ppo", "--out", tmp_path / "ppo")
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json"])

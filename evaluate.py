@@ -7,7 +7,7 @@
 Decoding is greedy. The scores go to eval.json, and each example's to scores.jsonl.
 """
 
-from settings import Parser, run_command
+from settings import Parser, Settings, find_config, read_yaml, run_command
 
 parser = Parser(__doc__)
 parser.add_argument("--predictions", metavar="FILE.jsonl", help='score rows of {"id", "output"} in place of a model')
@@ -110,6 +110,10 @@ def settings_to_score(flags: argparse.Namespace, given: dict[str, Any]) -> dict[
     if not flags.predictions and given.get("model", "pocket") == "pocket":
         raise ValueError("give --model, such as a run's model/ folder, or --predictions FILE.jsonl")
     if flags.data or flags.eval_data:  # files are scored whole, unless a flag says otherwise
+        if flags.config and not read_yaml(find_config(flags.config)).get("data"):
+            for name in ("max_new_tokens", "context_tokens"):  # a built-in task's limits are too short for others
+                if name in given and getattr(flags, name) is None:
+                    given[name] = max(given[name], getattr(Settings, name))
         given |= {name: 0 for name in ("eval_size", "ace_examples") if getattr(flags, name) is None}
         given["eval_data"] = tuple(flags.eval_data or ())
         if not given.get("data"):
@@ -167,6 +171,8 @@ def write_scores(task: Task, by_file: dict[str, list[Episode]], out: Path) -> No
     names = Counter(Path(path).name for path in by_file)
     table = [(Path(path).name if names[Path(path).name] == 1 else path, row) for path, row in scores["files"].items()]
     print_table(table + ([("all", scores | {"categories": {}})] if len(table) > 1 else []))
+    if (cut_off := scores.get("cut_off", 0)) > 0.1:
+        print(f"warning: {cut_off:.0%} of the outputs were cut off; try a higher --max-new-tokens", file=sys.stderr)
     print(f"written to {out}")
 
 

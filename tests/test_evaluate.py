@@ -24,13 +24,30 @@ def score(out, *arguments):
     return json.loads((out / "eval.json").read_text())["final"]
 
 
-def test_a_runs_config_scores_its_model_on_its_held_out_examples(trained, tmp_path):
+def test_a_runs_config_scores_its_model_on_its_held_out_examples(trained, tmp_path, capsys):
     stages, scores = (
         json.loads((trained / "eval.json").read_text()),
         score(tmp_path, "--config", trained / "config.yaml"),
     )
     assert scores["count"] == stages["final"]["count"]
     assert scores["score"] == stages["final"]["score"] != stages["base"]["score"]
+    assert scores["cut_off"] == 1 and "100% of the outputs were cut off" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "more", "limit"),
+    [
+        ("max_new_tokens: 64", [], 64),
+        ("max_new_tokens: 64", ["--data=other.jsonl"], 256),
+        ("max_new_tokens: 64", ["--data=other.jsonl", "--max-new-tokens=8"], 8),
+        ("max_new_tokens: 512", ["--data=other.jsonl"], 512),
+        ("max_new_tokens: 64\ndata: mine.jsonl", ["--data=other.jsonl"], 64),
+    ],
+)
+def test_a_built_in_tasks_short_turns_do_not_cut_off_other_files(tmp_path, config, more, limit):
+    (tmp_path / "config.yaml").write_text(config)
+    arguments = evaluate.parser.read([f"--config={tmp_path}/config.yaml", "--model=trained", *more])
+    assert evaluate.settings_to_score(*arguments)["max_new_tokens"] == limit
 
 
 def test_other_files_are_scored_whole_unless_told(inputs, trained, tmp_path):

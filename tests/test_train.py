@@ -173,6 +173,18 @@ def test_a_users_method_that_breaks_the_rules(inputs, tmp_path, method, message)
         run(*flags(inputs), "--method", tmp_path / "mine.py", "--out", tmp_path / "run")
 
 
+@pytest.mark.parametrize("method", ["r2if", "eapo", "carl", "chatr1"])
+def test_rl_raises_the_pocket_models_reward(inputs, tmp_path, method):
+    """The reward is the share of digits in the output, which random weights can find by chance."""
+    source = "def score(_, episode):\n    return sum(map(str.isdigit, episode.output)) / max(3, len(episode.output))\n"
+    (tmp_path / "digits.py").write_text(source)
+    small = {"sft_steps": 0, "prepare_steps": 0, "max_calls": 0, "max_new_tokens": 3, "cer_weight": 0}
+    settings = {"model": "pocket", "reward": f"{tmp_path}/digits.py:score", "steps": 12, "group": 16} | small
+    run(*flags(inputs, method, out=tmp_path / "run", **settings))
+    rewards = [row["reward"] for row in read_rows(tmp_path / "run" / "metrics.jsonl")]
+    assert sum(rewards[-2:]) / 2 > rewards[0] + 0.3
+
+
 def test_tensorboard_gets_the_metrics(inputs, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     run(*flags(inputs, tracker="tensorboard", out=tmp_path))

@@ -107,6 +107,9 @@ def settings_to_score(flags: argparse.Namespace, given: dict[str, Any]) -> dict[
         given["model"] = str(flags.config.parent / "model")
         if not Path(given["model"]).is_dir():
             raise FileNotFoundError(f"{flags.config.parent} has no model/ yet: finish the run, or give --model")
+    elif flags.model and "method" not in given and (Path(flags.model).parent / "metrics.jsonl").exists():
+        trained = read_yaml(Path(flags.model).parent / "config.yaml")  # a run's model is scored on that run's task
+        given = {name: trained[name] for name in ("method", "task", "tools") if name in trained} | given
     if not flags.predictions and given.get("model", "pocket") == "pocket":
         raise ValueError("give --model, such as a run's model/ folder, or --predictions FILE.jsonl")
     if flags.data or flags.eval_data:  # files are scored whole, unless a flag says otherwise

@@ -146,6 +146,8 @@ def check_tools(inputs: Inputs, dataset: Dataset) -> None:
 def find_model(name: str) -> Path:
     """The model's folder, once its files are known to be whole and its architecture supported."""
     folder = model_folder(name)
+    if (folder / "metrics.jsonl").exists() and not (folder / "config.json").exists():
+        raise ValueError(f"{name} is a run's folder: its model is {folder / 'model'}")
     for file in (*folder.glob("*config.json"), *folder.glob("tokenizer.json"), *folder.glob("model*.safetensors")):
         try:
             if file.suffix == ".json":

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, SupportsFloat
+from typing import Any
 
 import numpy as np
 import torch
@@ -303,7 +303,7 @@ def grade(settings: Settings, task: Task, episode: Episode, score: Callable[...,
         except Exception as error:
             raise ValueError(f"{where} raised {type(error).__name__}: {error}") from error
         parts = result if isinstance(result, dict) else {"reward": result}
-        if not parts or not all(isinstance(part, SupportsFloat) and math.isfinite(part) for part in parts.values()):
+        if not parts or not all(map(is_number, parts.values())):
             raise ValueError(f"{where} returned {result!r}, not a finite number or a dict of them")
         parts = {str(name): float(part) for name, part in parts.items()}
         episode.outcome = sum(parts.values())
@@ -311,6 +311,14 @@ def grade(settings: Settings, task: Task, episode: Episode, score: Callable[...,
         if not episode.example.answers and episode.example.calls is None:
             episode.correct = episode.outcome >= 1 - 1e-9  # with no gold, full marks are what counts as correct
     episode.reward = episode.outcome
+
+
+def is_number(value: Any) -> bool:
+    """Whether a value is one finite number, be it Python's, numpy's or torch's."""
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:

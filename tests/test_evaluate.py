@@ -50,6 +50,12 @@ def test_a_built_in_tasks_short_turns_do_not_cut_off_other_files(tmp_path, confi
     assert evaluate.settings_to_score(*arguments)["max_new_tokens"] == limit
 
 
+def test_a_runs_model_is_scored_on_its_own_task(inputs, tmp_path):
+    run(*flags(inputs, "searchr1", sft_steps=0, steps=0, out=tmp_path / "run"))
+    files = ["--data", inputs / "questions.jsonl", "--retriever=none", "--max-new-tokens=2", "--eval-size=1"]
+    assert "em" in score(tmp_path, "--model", tmp_path / "run/model", *files)
+
+
 def test_other_files_are_scored_whole_unless_told(inputs, trained, tmp_path):
     arguments = ["--config", trained / "config.yaml", "--data", inputs / "calls.jsonl"]
     assert [score(tmp_path, *arguments, *size)["count"] for size in ([], ["--eval-size=4"])] == [10, 4]
@@ -127,6 +133,7 @@ def test_what_is_refused(inputs, trained, tmp_path):
         (tmp_path, ["--data", calls], "give --model"),
         (tmp_path, ["--data", calls, "--predictions", predictions], "no id in .* is in the data"),
         (tmp_path, ["--data", calls, twin, "--predictions", predictions], "more than one data file"),
+        (tmp_path, ["--data", calls, "--model", trained], "is a run's folder: its model is"),
         (trained, ["--config", trained / "config.yaml"], "holds a training run"),
     ]:
         with pytest.raises((ValueError, OSError), match=message):

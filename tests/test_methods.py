@@ -554,6 +554,12 @@ def test_a_users_reward_takes_the_place_of_the_outcome(open_run, tmp_path, name,
     assert episode.reward == pytest.approx(reward) and episode.parts["mine"] == 0.25 and episode.correct == gold
 
 
+@pytest.mark.parametrize("result", [None, "1", math.nan, {}, {"a": [1]}, torch.ones(2), 10**400], ids=type)
+def test_a_reward_that_is_no_number_names_its_example(result):
+    with pytest.raises(ValueError, match=r"(?s)mine\.py:score on example q returned .* not a finite number"):
+        grade(Settings(reward="mine.py:score"), chatr1.TASK, Episode(QUESTION, turns=[Turn([])]), lambda *_: result)
+
+
 def test_carl_scales_a_users_reward_by_its_range_so_far(open_run, tmp_path):
     """A new head says 0.5, so a commit's advantage is its scaled reward less that."""
     (tmp_path / "mine.py").write_text("def score(example, episode):\n    return float(episode.answer)\n")

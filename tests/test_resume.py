@@ -91,11 +91,11 @@ def test_stopping_after_every_step_of_every_phase_changes_nothing(inputs, tmp_pa
 
 
 def test_resuming_a_run_whose_episodes_call_tools(inputs, tmp_path):
-    given = flags(inputs, "chatr1", sft_steps=80, sft_lr=0.02, max_new_tokens=40, temperature=0.7)
+    given = flags(inputs, "chatr1", sft_steps=120, sft_batch=4, sft_lr=0.01, max_new_tokens=60, temperature=0.7)
     run(*given, "--steps=1", "--out", tmp_path / "short")
     run("--resume", "--steps=3", "--out", tmp_path / "short")
     run(*given, "--out", tmp_path / "long")
-    assert read_rows(tmp_path / "long" / "metrics.jsonl")[-1]["tool_calls"] > 0
+    assert all(row["tool_calls"] > 0 for row in read_rows(tmp_path / "long" / "metrics.jsonl"))
     assert differences(tmp_path / "long", tmp_path / "short") == []
 
 

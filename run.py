@@ -6,6 +6,7 @@ episodes becomes advantages. Both are records of plain functions, and the engine
 
 import ctypes
 import math
+import os
 import platform
 import random
 import time
@@ -75,6 +76,8 @@ class Run:
         """`folder` holds the model to start from."""
         self.settings, self.method, self.task, self.dataset = settings, method, task, dataset
         self.folder, self.world = folder, world
+        if world.device.type == "cpu":
+            set_up_cpu()
         self.random, self.generator = random.Random(), torch.Generator()
         self.memory: dict[str, Any] = {}  # what a method keeps between steps; JSON, and saved in checkpoints
         self.seconds: dict[str, float] = defaultdict(float)
@@ -91,8 +94,6 @@ class Run:
         self.limits = Limits(
             settings.max_new_tokens, settings.max_context, cache_tokens, self.micro_tokens, settings.cuda_graphs
         )
-        if world.device.type == "cpu":
-            set_up_cpu()
         self.chat = Chat(folder)
         self.critic: Learner | None = None
         self.reference_file: Path | None = None  # the warm-started weights, once there are any
@@ -333,6 +334,8 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
 def set_up_cpu() -> None:
     torch.use_deterministic_algorithms(True)  # so that a resumed run equals an unbroken one
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    # oneDNN keeps a kernel for each shape of matmul. Trees bring ever new shapes, and its 1,024 pin gigabytes.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     if platform.libc_ver()[0] == "glibc":
         # By default each tensor is mapped anew and paid for in page faults. Keep freed memory, but not the largest
         # blocks, such as the KV cache, which would fragment the heap. Before glibc 2.35 only the first size is allowed.

@@ -1,13 +1,13 @@
 # CARL, and the baselines on its task, sized for a laptop. paper-carl.yaml has the paper's setting.
 sft_steps: 40
 sft_lr: 2e-4
-prepare_steps: 10
+prepare_steps: 8
 prepare_lr: 1e-5
 head_lr: 1e-3
 steps: 20
-prompts: 12
+prompts: 8
 group: 5
-minibatch: 30
+minibatch: 20
 lr: 1e-5
 max_calls: 7 # 15 segments
 averaging: segment

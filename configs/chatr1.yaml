@@ -1,9 +1,9 @@
 # ChatR1, and the baselines on its task, sized for a laptop. paper-chatr1.yaml has the paper's setting.
-sft_steps: 20
+sft_steps: 12
 sft_lr: 2e-4
 estimator: ppo
-steps: 24
-prompts: 12
+steps: 20
+prompts: 8
 group: 4
 lr: 1e-5
 critic_lr: 2e-5

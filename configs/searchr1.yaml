@@ -1,9 +1,9 @@
 # Search-R1: PPO as in its paper, or GRPO with --estimator grpo. Sized for a laptop.
-sft_steps: 20
+sft_steps: 12
 sft_lr: 2e-4
 estimator: ppo
-steps: 24
-prompts: 12
+steps: 20
+prompts: 8
 group: 4
 lr: 1e-5
 critic_lr: 2e-5

@@ -336,7 +336,7 @@ def set_up_cpu() -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     # oneDNN keeps a kernel for each shape of matmul. Trees bring ever new shapes, and its 1,024 pin gigabytes.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own, and PyTorch's in front of it
-        os.environ.setdefault(cache, "64")
+        os.environ.setdefault(cache, "16")
     if platform.libc_ver()[0] == "glibc":
         # By default each tensor is mapped anew and paid for in page faults. Keep freed memory, but not the largest
         # blocks, such as the KV cache, which would fragment the heap. Before glibc 2.35 only the first size is allowed.

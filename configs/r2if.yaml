@@ -1,19 +1,21 @@
 # R2IF, and the baselines on its task, sized for a laptop. paper-r2if.yaml has the paper's setting.
-sft_steps: 64
+sft_steps: 40
 sft_lr: 2e-4
 steps: 20
-prompts: 8
+prompts: 4
 lr: 2e-5
-eval_size: 500
 
-builtin:
-  max_new_tokens: 160 # its turns are short
+builtin: # its prompts and turns are short, so more of them fit in the time
+  sft_steps: 64
+  prompts: 8
+  eval_size: 500
+  max_new_tokens: 160
 
 pocket:
   encoder: words # no download; name the sentence encoder to use the real one
   sft_steps: 1000
   sft_lr: 1e-3
-  steps: 150
+  steps: 100
   prompts: 16
   lr: 1e-4
   save_every: 200

@@ -2,13 +2,13 @@
 sft_steps: 40
 sft_lr: 2e-4
 prepare_steps: 8
-prepare_lr: 1e-5
+prepare_lr: 5e-7 # the critic's gradient reaches the policy: at 1e-5 it forgets how to call a tool
 head_lr: 1e-3
 steps: 20
 prompts: 8
 group: 5
 minibatch: 20
-lr: 1e-5
+lr: 4e-6
 max_calls: 7 # 15 segments
 averaging: segment
 value_clip: 0
@@ -22,11 +22,11 @@ builtin:
 pocket:
   sft_steps: 600
   sft_lr: 1e-3
-  prepare_steps: 30
-  prepare_lr: 2e-5
+  prepare_steps: 20
+  prepare_lr: 2e-6
   head_lr: 3e-3
   steps: 60
   prompts: 24
   minibatch: 60
-  lr: 1e-4
+  lr: 5e-5
   save_every: 200

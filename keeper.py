@@ -182,7 +182,7 @@ class Keeper:
         steps, scores, run = self.state.steps, self.state.scores, self.run
         if name == "sft" and not steps["sft"]:
             return scores["base"]
-        if name == "final" and not steps["prepare"] and not steps["rl"]:
+        if name == "final" and "sft" in scores and not steps["prepare"] and not steps["rl"]:
             return scores["sft"]
         memory = copy.deepcopy(run.memory)  # training must not depend on how often it is evaluated
         try:
@@ -212,11 +212,11 @@ class Keeper:
         """Export the model, score it, and print the closing table."""
         checkpoints.export(self.run, self.out / "model")
         final, steps, scores = self.evaluate("final"), self.state.steps, self.state.scores
-        stages = [("base", scores["base"])]
-        stages += [("after warm start", scores["sft"])] if steps["sft"] else []
-        stages += [("after RL", final)] if steps["prepare"] or steps["rl"] else []
+        warm = "after warm start" if steps["sft"] else "base"
+        stages = {label: scores[name] for name, label in (("base", "base"), ("sft", warm)) if name in scores}
+        stages["after RL" if steps["prepare"] or steps["rl"] else warm] = final
         if self.run.world.leader:
-            print_table(stages)
+            print_table(list(stages.items()))
             print(f"the model is in {self.out / 'model'}, and the report in {self.out / 'report.html'}")
 
 

@@ -43,6 +43,7 @@ class Settings:
 
     # Evaluation and saving
     eval_size: int = setting(200, "held-out examples to score; 0 for all")
+    eval_start: bool = setting(True, "score the model before and after the warm start, as well as at the end")
     eval_every: int = setting(0, "RL steps between evaluations, keeping the best model; 0 for none", free=True)
     save_every: int = setting(20, "steps between checkpoints; 0 for only at the end of a phase", free=True)
     tracker: Literal["none", "tensorboard", "wandb"] = setting("none", "where else metrics go", free=True)

@@ -73,10 +73,12 @@ def main(flags: argparse.Namespace, given: dict[str, Any]) -> None:
     with Keeper(flags, given) as keeper:
         run, settings = keeper.run, keeper.run.settings
         examples = demonstrated(run)
-        keeper.evaluate("base")
+        if settings.eval_start:
+            keeper.evaluate("base")
         keeper.phase("sft", settings.sft_steps if examples else 0, partial(warm_start_step, examples))
         keeper.end_warm_start()
-        keeper.evaluate("sft")
+        if settings.eval_start:
+            keeper.evaluate("sft")
         if prepare := run.method.prepare:
             keeper.phase("prepare", settings.prepare_steps, lambda run, step: (prepare(run, step), []))
         keeper.phase("rl", settings.steps, rl_step)

@@ -1,0 +1,1 @@
+"""Each paper's comparison with its baselines and ablations: `python -m experiments PAPER`."""

@@ -21,24 +21,33 @@ import torch
 from torch import Tensor
 
 from model import Decoder, head_size
-from tree import Tree, TreeAttention, round_up
+from tree import Tree, TreeAttention, gather_nodes, round_up
+
+
+def new_stores(model: Decoder, slots: int) -> list[Tensor]:
+    """Room for each layer's keys and for its values: 2 L tensors (K, slots, D).
+
+    As one tensor they would need fresh memory from the system. Apart, they fit in what the last update has freed.
+    """
+    shape = (model.config.num_key_value_heads, slots, head_size(model.config))
+    dtypes = [model.key_dtype, model.dtype] * model.config.num_hidden_layers
+    return [torch.empty(shape, dtype=dtype, device=model.device) for dtype in dtypes]
+
+
+def of_layer(stores: list[Tensor], layer: int) -> tuple[Tensor, Tensor]:
+    return stores[2 * layer], stores[2 * layer + 1]
 
 
 class PrefixCache:
     def __init__(self, model: Decoder) -> None:
-        self.model, self.tree = model, Tree()
-        shape = (model.config.num_hidden_layers, model.config.num_key_value_heads, 0, head_size(model.config))
-        self.keys = torch.empty(shape, dtype=model.key_dtype, device=model.device)  # (L, K, capacity, D)
-        self.values = torch.empty(shape, dtype=model.dtype, device=model.device)
+        self.model, self.tree, self.stores = model, Tree(), new_stores(model, 0)
 
     def reserve(self, used: int) -> None:
         """Make room for the tree as it is now, keeping the first `used` nodes."""
-        if len(self.tree) > self.keys.shape[2]:
-            layers, heads, _, size = self.keys.shape
-            shape = (layers, heads, len(self.tree) * 3 // 2, size)
-            keys, values = self.keys.new_empty(shape), self.values.new_empty(shape)
-            keys[:, :, :used], values[:, :, :used] = self.keys[:, :, :used], self.values[:, :, :used]
-            self.keys, self.values = keys, values
+        if len(self.tree) > self.stores[0].shape[1]:
+            smaller, self.stores = self.stores, new_stores(self.model, len(self.tree) * 3 // 2)
+            for old, new in zip(smaller, self.stores, strict=True):
+                new[:, :used] = old[:, :used]
 
     def prefill(self, sequences: list[list[int]], chunk: int) -> list[np.ndarray]:
         """Compute whatever is missing of these sequences, `chunk` nodes at a time, and return their nodes."""
@@ -53,9 +62,10 @@ class PrefixCache:
         attention = TreeAttention(self.tree, nodes, self.model.device)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            self.keys[layer, :, nodes.start : nodes.stop] = keys[:, : len(nodes)]
-            self.values[layer, :, nodes.start : nodes.stop] = values[:, : len(nodes)]
-            return attention(layer, queries, self.keys[layer], self.values[layer])
+            all_keys, all_values = of_layer(self.stores, layer)
+            all_keys[:, nodes.start : nodes.stop] = keys[:, : len(nodes)]
+            all_values[:, nodes.start : nodes.stop] = values[:, : len(nodes)]
+            return attention(layer, queries, all_keys, all_values)
 
         self.model(attention.ids, attention.positions, attend)
 
@@ -69,8 +79,8 @@ class PrefixCache:
             slots += range(end - (len(self.tree) - before), end)
         self.reserve(known)
         index = torch.tensor(slots, dtype=torch.long, device=self.model.device)
-        for cache, suffix in ((self.keys, batch.suffix_keys), (self.values, batch.suffix_values)):
-            cache[:, :, known : len(self.tree)] = suffix.view(*cache.shape[:2], -1, cache.shape[3])[:, :, index]
+        for store, suffixes in zip(self.stores, batch.suffixes, strict=True):
+            store[:, known : len(self.tree)] = gather_nodes(suffixes.view(len(store), -1, store.shape[2]), index)
 
 
 class Shape(NamedTuple):
@@ -116,20 +126,15 @@ def plan(paths: list[np.ndarray], groups: list[int], steps: int, coarse: bool) -
 
 
 class Batch:
-    """The buffers of one shape, and the decode step on them. Batches of all shapes share the two flat buffers."""
+    """The buffers of one shape, and the decode step on them. Batches of all shapes share the same `stores`."""
 
-    def __init__(self, model: Decoder, vocabulary: int, shape: Shape, keys: Tensor, values: Tensor) -> None:
+    def __init__(self, model: Decoder, vocabulary: int, shape: Shape, stores: list[Tensor]) -> None:
         self.model, self.vocabulary, self.shape = model, vocabulary, shape
         rows, device = shape.tiles * shape.width, model.device
-        layers, heads, size = model.config.num_hidden_layers, model.config.num_key_value_heads, head_size(model.config)
-
-        def two_levels(flat: Tensor) -> tuple[Tensor, Tensor]:
-            prefix_end, end = (layers * heads * size * slots for slots in (shape.tiles * shape.prefix, shape.slots))
-            prefix = flat[:prefix_end].view(layers, heads * shape.tiles, shape.prefix, size)
-            return prefix, flat[prefix_end:end].view(layers, heads * rows, shape.suffix, size)
-
-        self.prefix_keys, self.suffix_keys = two_levels(keys)
-        self.prefix_values, self.suffix_values = two_levels(values)
+        heads, _, size = stores[0].shape
+        middle, end = heads * size * shape.tiles * shape.prefix, heads * size * shape.slots
+        self.prefixes = [store.view(-1)[:middle].view(heads * shape.tiles, shape.prefix, size) for store in stores]
+        self.suffixes = [store.view(-1)[middle:end].view(heads * rows, shape.suffix, size) for store in stores]
         # Added to the attention scores: 0 on a filled slot, -inf on an empty one.
         self.bias = torch.empty(rows, 1, shape.prefix + shape.suffix, dtype=model.key_dtype, device=device)
         self.tokens = torch.zeros(rows, dtype=torch.long, device=device)
@@ -153,15 +158,13 @@ class Batch:
             for row, member in enumerate(tile.members, start=number * shape.width):
                 suffixes[row, : len(paths[member]) - tile.shared] = paths[member][tile.shared :]
                 rows[member] = row
-        layers, heads, capacity, size = cache.keys.shape
-        first_rows = torch.arange(layers * heads, device=self.model.device)[:, None] * capacity
-        for nodes, keys, values in (
-            (prefixes, self.prefix_keys, self.prefix_values),
-            (suffixes, self.suffix_keys, self.suffix_values),
-        ):  # an empty slot gets node 0, so that it holds finite numbers
-            index = (first_rows + torch.from_numpy(nodes.clip(min=0).ravel()).to(self.model.device)).flatten()
-            torch.index_select(cache.keys.view(-1, size), 0, index, out=keys.view(-1, size))
-            torch.index_select(cache.values.view(-1, size), 0, index, out=values.view(-1, size))
+        heads, capacity, size = cache.stores[0].shape
+        first_rows = torch.arange(heads, device=self.model.device)[:, None] * capacity
+        for nodes, level in ((prefixes, self.prefixes), (suffixes, self.suffixes)):
+            nodes = nodes.clip(min=0)  # an empty slot gets node 0, so that it holds finite numbers
+            index = (first_rows + torch.from_numpy(nodes.ravel()).to(self.model.device)).flatten()
+            for store, buffer in zip(cache.stores, level, strict=True):
+                torch.index_select(store.view(-1, size), 0, index, out=buffer.view(-1, size))
         filled = np.concatenate([prefixes.repeat(shape.width, axis=0), suffixes], axis=1) >= 0
         self.bias[:, 0] = torch.from_numpy(filled).float().log()
         self.tokens[rows] = torch.tensor(tokens, device=self.model.device)
@@ -174,17 +177,21 @@ class Batch:
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """One softmax over the tile's prefix and the row's suffix. Queries are (K, B, R, D)."""
         heads, rows, repeats, size = queries.shape
-        suffix_keys, suffix_values = self.suffix_keys[layer], self.suffix_values[layer]  # (K * B, suffix, D)
+        prefix_keys, prefix_values = of_layer(self.prefixes, layer)  # (K * tiles, prefix, D)
+        suffix_keys, suffix_values = of_layer(self.suffixes, layer)  # (K * B, suffix, D)
         suffix_keys.index_copy_(1, self.slot, keys.reshape(-1, 1, size))
         suffix_values.index_copy_(1, self.slot, values.reshape(-1, 1, size))
         by_row = queries.reshape(heads * rows, repeats, size)
         by_tile = by_row.view(heads * self.shape.tiles, -1, size)  # (K * tiles, width * R, D)
-        prefix_scores = torch.bmm(by_tile, self.prefix_keys[layer].mT).view(heads * rows, repeats, -1)
+        prefix_scores = torch.bmm(by_tile, prefix_keys.mT).view(heads * rows, repeats, -1)
         scores = torch.cat([prefix_scores, torch.bmm(by_row, suffix_keys.mT)], dim=2)
         weights = scores.view(heads, rows, repeats, -1).add_(self.bias).softmax(dim=3).to(values.dtype)
         on_prefix, on_suffix = weights.flatten(0, 1).split([self.shape.prefix, self.shape.suffix], dim=2)
-        from_prefix = torch.bmm(on_prefix.reshape(*by_tile.shape[:2], -1), self.prefix_values[layer])
+        from_prefix = torch.bmm(on_prefix.reshape(*by_tile.shape[:2], -1), prefix_values)
         return torch.bmm(on_suffix, suffix_values).add_(from_prefix.view_as(by_row)).view_as(queries)
+
+    def logits(self) -> Tensor:
+        return self.model.head(self.model(self.tokens, self.positions, self.attend))  # (B, V)
 
     def distinct_logits(self, live: list[int]) -> Tensor:
         """Logits (B, V) from running the model once per distinct live row. Samples of a group often start alike."""
@@ -192,7 +199,9 @@ class Batch:
         _, firsts, numbers = np.unique(sequences, return_index=True, return_inverse=True)
         self.histories[:] = 0
         self.histories[live] = numbers
-        count = min(len(self.tokens), round_up(len(firsts), 4))  # each new size of matmul is compiled anew
+        count = round_up(len(firsts), 4)  # each new size of matmul is compiled anew
+        if count >= len(self.tokens):
+            return self.logits()
         distinct, copies = torch.from_numpy(np.resize(np.array(live)[firsts], count)), torch.from_numpy(self.histories)
 
         def attend(layer: int, *projections: Tensor) -> Tensor:  # every row still keeps its own keys and values
@@ -207,17 +216,14 @@ class Batch:
         The CPU names its `live` rows, and so saves the work on finished and on equal ones. A graph cannot.
         """
         self.bias.index_fill_(2, self.slot + self.shape.prefix, 0.0)
-        if live is None:
-            logits = self.model.head(self.model(self.tokens, self.positions, self.attend))
-        else:
-            logits = self.distinct_logits(live)
+        logits = self.logits() if live is None else self.distinct_logits(live)
         probabilities = (logits[:, : self.vocabulary].float() / (temperature or 1.0)).softmax(dim=1)  # (B, V)
         if temperature == 0:
             tokens = probabilities.max(dim=1, keepdim=True).indices
         else:  # invert the cumulative distribution: many times faster than torch.multinomial
             cumulative = probabilities.cumsum(dim=1)
             thresholds = self.uniforms.index_select(0, self.taken).view(-1, 1) * cumulative[:, -1:]
-            tokens = torch.searchsorted(cumulative, thresholds, right=True).clamp(max=self.vocabulary - 1)
+            tokens = torch.searchsorted(cumulative, thresholds, right=True).clamp(max=cumulative.shape[1] - 1)
         self.sampled.index_copy_(0, self.taken, tokens.T)
         self.logprobs.index_copy_(0, self.taken, probabilities.gather(1, tokens).log().T)
         self.tokens.copy_(tokens.squeeze(1))

@@ -25,7 +25,6 @@ from typing import Any
 from tqdm import tqdm
 
 import data
-import plugins
 from calibration import wilson_interval
 from data import DataError, Dataset, Example
 from episode import Episode
@@ -35,6 +34,7 @@ from methods.chatr1 import add_bertscore
 from parallel import World
 from records import print_table, write_json
 from run import Metrics, Run, Task, grade, means
+from user_reward import UserReward
 
 CHUNK = 256  # examples between updates of the progress bar
 
@@ -87,11 +87,11 @@ def grade_predictions(inputs: Inputs, examples: list[Example], path: str) -> lis
         print(f"{missing} of {len(ids)} examples have no prediction, and count as wrong", file=sys.stderr)
     if unknown := len(outputs.keys() - ids.keys()):
         print(f"{unknown} predictions have an id that is not in the data, and are ignored", file=sys.stderr)
-    score = plugins.load_function(inputs.settings.reward) if inputs.settings.reward else None
+    user_reward = UserReward(inputs.settings.reward) if inputs.settings.reward else None
     episodes = []
     for example in examples:
         episode = Episode(example, turns=inputs.task.read(outputs.get(example.id, "")))
-        grade(inputs.settings, inputs.task, episode, score)
+        grade(inputs.settings, inputs.task, episode, user_reward)
         episode.metrics["tool_calls"] = len(episode.tool_results)
         if example.id not in outputs:  # though saying nothing would pass as a lenient refusal, or please a reward
             episode.correct, episode.metrics = False, dict.fromkeys(episode.metrics, 0.0)

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from cache import Batch, PrefixCache, Shape, plan
+from cache import Batch, PrefixCache, Shape, new_stores, plan
 from chat import Chat
 from episode import Episode, Game, Group, Sample, Turn, UseTool
 from model import Decoder
@@ -43,16 +43,15 @@ class Sampler:
         self.graph_pool = torch.cuda.graph_pool_handle() if self.on_cuda and limits.cuda_graphs else None
         # cuBLAS keeps a workspace per stream and frees it with a graph, so two samplers must not capture on one stream.
         self.graph_stream = torch.cuda.Stream() if self.graph_pool else None
-        self.vocabulary = min(chat.vocabulary, model.config.vocab_size)
         self.batches: dict[Shape, Batch] = {}
         self.cache = PrefixCache(model)
-        self.buffers = (self.cache.keys.flatten(), self.cache.values.flatten())
+        self.stores = new_stores(model, 0)  # where the batches keep their keys and values
 
     def release(self) -> None:
-        """Drop the cache, which the next update makes stale. The batches' buffers stay only if graphs read them."""
+        """Drop the cache, which the next update makes stale. The batches' stores stay only if graphs read them."""
         self.cache = PrefixCache(self.model)
         if self.graph_pool is None:
-            self.batches, self.buffers = {}, (self.cache.keys.flatten(), self.cache.values.flatten())
+            self.batches, self.stores = {}, new_stores(self.model, 0)
 
     @torch.inference_mode()
     def sample(self, requests: list[Sample], groups: list[int], temperature: float) -> list[Turn]:
@@ -111,17 +110,15 @@ class Sampler:
         return turns
 
     def batch(self, shape: Shape) -> Batch:
-        layers, heads, _, size = self.cache.keys.shape
-        needed = layers * heads * size * shape.slots
-        if needed > len(self.buffers[0]):
+        if shape.slots > self.stores[0].shape[1]:
             self.batches.clear()
-            self.buffers = (self.cache.keys.new_empty(needed * 5 // 4), self.cache.values.new_empty(needed * 5 // 4))
+            self.stores = new_stores(self.model, shape.slots * 5 // 4)
             if self.graph_pool is not None:  # a memory pool ends with the last graph that used it
                 self.graph_pool = torch.cuda.graph_pool_handle()
         if shape not in self.batches:
             if len(self.batches) == KEPT_BATCHES:
                 del self.batches[next(iter(self.batches))]
-            self.batches[shape] = Batch(self.model, self.vocabulary, shape, *self.buffers)
+            self.batches[shape] = Batch(self.model, self.chat.vocabulary, shape, self.stores)
         return self.batches[shape]
 
     def play(self, groups: list[Group], game: Callable[[Episode], Game], temperature: float) -> float:

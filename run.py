@@ -4,10 +4,7 @@ A task says how an episode is prompted, played, graded and demonstrated. A metho
 episodes becomes advantages. Both are records of plain functions, and the engine knows none of them by name.
 """
 
-import ctypes
 import math
-import os
-import platform
 import random
 import time
 from collections import defaultdict
@@ -23,22 +20,21 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-import plugins
 import rollout
 import search
 from chat import Chat, Messages
 from data import Dataset, Example
 from episode import Episode, Game, Group, Mode, ToolResult, Turn
+from hardware import CACHE_TOKENS, MICRO_TOKENS, compute_dtype, set_up_cpu
 from learner import Learner, Objective
 from model import Decoder, ValueHead, add_lora, frozen_copy, load_model, refresh
 from parallel import World
 from rollout import Limits, Sampler
 from settings import Settings
 from tools import Toolbox, defuse, run_python
+from user_reward import UserReward
 
 Metrics = dict[str, Any]
-MICRO_TOKENS = {"cpu": 1024, "cuda": 8192}
-CACHE_TOKENS = {"cpu": 20480, "cuda": 131072}
 
 
 @dataclass(frozen=True)
@@ -81,7 +77,7 @@ class Run:
         self.random, self.generator = random.Random(), torch.Generator()
         self.memory: dict[str, Any] = {}  # what a method keeps between steps; JSON, and saved in checkpoints
         self.seconds: dict[str, float] = defaultdict(float)
-        self.score = plugins.load_function(settings.reward) if settings.reward else None
+        self.user_reward = UserReward(settings.reward) if settings.reward else None
         self.toolbox = Toolbox(settings.tools, settings.tool_timeout) if settings.tools else None
         if "search" in task.uses and (dataset.corpus or "://" in settings.retriever):
             self.retriever = search.open_retriever(settings.retriever, dataset.corpus, str(world.device))
@@ -122,7 +118,7 @@ class Run:
             add_lora(model, self.settings.lora_rank)
         if start:
             model.load_state_dict(load_file(start), strict=False)
-        return Learner(model, self.world, min(self.chat.vocabulary, model.config.vocab_size), self.micro_tokens)
+        return Learner(model, self.world, self.chat.vocabulary, self.micro_tokens)
 
     def end_warm_start(self, weights: Path) -> None:
         """From here on `weights` are the reference. A separate critic starts as a copy of them."""
@@ -191,7 +187,7 @@ class Run:
                 for episode in group:
                     if not episode.turns:
                         raise ValueError(f"the task {self.task.name} sampled no turn for example {episode.example.id}")
-                    grade(self.settings, self.task, episode, self.score)
+                    grade(self.settings, self.task, episode, self.user_reward)
 
     def demonstrate(self, examples: list[Example]) -> list[Episode]:
         """The examples' demonstrations as episodes, with the real tools run. One too long to begin is left out."""
@@ -294,53 +290,9 @@ def means(rows: list[dict[str, float]]) -> dict[str, float]:
     return {name: fmean(row[name] for row in rows if name in row) for name in names}
 
 
-def grade(settings: Settings, task: Task, episode: Episode, score: Callable[..., Any] | None) -> None:
-    """Grade by the task's rule. A user's `score` then takes the place of the outcome."""
+def grade(settings: Settings, task: Task, episode: Episode, user_reward: UserReward | None) -> None:
+    """Grade by the task's rule. A user's reward then takes the place of the outcome."""
     task.grade(settings, episode)
-    if score is not None:
-        where = f"{settings.reward} on example {episode.example.id}"
-        try:
-            result = score(episode.example, episode)
-        except Exception as error:
-            raise ValueError(f"{where} raised {type(error).__name__}: {error}") from error
-        parts = result if isinstance(result, dict) else {"reward": result}
-        if not parts or not all(map(is_number, parts.values())):
-            raise ValueError(f"{where} returned {result!r}, not a finite number or a dict of them")
-        parts = {str(name): float(part) for name, part in parts.items()}
-        episode.outcome = sum(parts.values())
-        episode.parts |= parts if isinstance(result, dict) else {}
-        if not episode.example.answers and episode.example.calls is None:
-            episode.correct = episode.outcome >= 1 - 1e-9  # with no gold, full marks are what counts as correct
+    if user_reward:
+        user_reward.apply(episode)
     episode.reward = episode.outcome
-
-
-def is_number(value: Any) -> bool:
-    """Whether a value is one finite number, be it Python's, numpy's or torch's."""
-    try:
-        return math.isfinite(value)
-    except (TypeError, ValueError, OverflowError):
-        return False
-
-
-def compute_dtype(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is bf16 where the hardware has instructions for it. Emulated, it would be slower than fp32."""
-    if name == "auto" and device.type == "cuda":
-        name = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    elif name == "auto":
-        name = "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
-    return torch.bfloat16 if name == "bf16" else torch.float32
-
-
-def set_up_cpu() -> None:
-    torch.use_deterministic_algorithms(True)  # so that a resumed run equals an unbroken one
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    # oneDNN keeps a kernel for each shape of matmul. Trees bring ever new shapes, and its 1,024 pin gigabytes.
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own, and PyTorch's in front of it
-        os.environ.setdefault(cache, "16")
-    if platform.libc_ver()[0] == "glibc":
-        # By default each tensor is mapped anew and paid for in page faults. Keep freed memory, but not the largest
-        # blocks, such as the KV cache, which would fragment the heap. Before glibc 2.35 only the first size is allowed.
-        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        for size in (2**25, 2**27):
-            mallopt(mmap_threshold, size)

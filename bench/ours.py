@@ -11,10 +11,10 @@ import train
 from chat import Chat
 from data import Example
 from episode import Episode, Game, Sample
+from hardware import CACHE_TOKENS, MICRO_TOKENS, set_up_cpu
 from logprobs import token_logprobs
 from model import frozen_copy, load_model, model_folder
 from rollout import Limits, Sampler
-from run import CACHE_TOKENS, MICRO_TOKENS, set_up_cpu
 
 from .measure import WARM_UP_STEPS, Result, timed
 from .workloads import logprob_inputs, tool_reply

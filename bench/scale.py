@@ -13,11 +13,11 @@ import torch
 from chat import Chat
 from data import Example
 from episode import Episode, Game, Sample
+from hardware import CACHE_TOKENS, MICRO_TOKENS, compute_dtype, set_up_cpu
 from learner import Learner, Objective
 from model import load_model, model_folder
 from parallel import World
 from rollout import Limits, Sampler
-from run import CACHE_TOKENS, MICRO_TOKENS, compute_dtype, set_up_cpu
 from tree import Tree
 
 from .measure import Result, measure

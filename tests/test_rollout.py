@@ -9,7 +9,7 @@ import torch
 from tiny import write_model, write_tokenizer
 from transformers import GenerationConfig
 
-from cache import Batch, Shape
+from cache import Batch, Shape, new_stores
 from chat import Chat
 from data import Example
 from episode import Episode, Sample, ToolResult, UseTool
@@ -174,7 +174,7 @@ def test_sampled_frequencies_follow_the_softmax(llama):
 
 def test_sampler_policy_and_reference_agree(llama):
     sampler = new_sampler(llama[0], max_new_tokens=20)
-    learner = Learner(load_model(str(llama[0])), World("cpu"), sampler.vocabulary, micro_tokens=100)
+    learner = Learner(load_model(str(llama[0])), World("cpu"), sampler.chat.vocabulary, micro_tokens=100)
     turns = sampler.sample([Sample(words(9, 0))] * 4, [0] * 4, 0.5)
     for turn, logprobs, _ in learner.score(learner.frozen, turns, 0.5):
         turn.logprobs, turn.reference_logprobs, turn.advantages = logprobs, logprobs, torch.ones(len(turn.ids))
@@ -203,8 +203,7 @@ def test_bf16_stays_close_even_with_qwen2s_large_biases(tmp_path, bias):
 def test_the_decode_step_reads_nothing_back(saved, temperature):
     """A meta tensor has no values, so a step that needed one on the host, as no CUDA graph may, would raise."""
     model, shape = load_model(str(saved[0]), dtype=torch.bfloat16).to("meta"), Shape(2, 4, 128, 256, 128)
-    keys, values = (torch.empty(32 * shape.slots, dtype=kind, device="meta") for kind in (model.key_dtype, model.dtype))
-    batch = Batch(model, VOCABULARY, shape, keys, values)
+    batch = Batch(model, VOCABULARY, shape, new_stores(model, shape.slots))
     before = dict(vars(batch))
     with torch.inference_mode():
         batch.step(temperature)

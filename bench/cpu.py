@@ -24,22 +24,9 @@ def compare_steps(
     work: str, model: str, flags: list[str], shape: dict[str, int], python: str, device: str = "cpu"
 ) -> None:
     """A GRPO step of `prompts` x `group` x `tokens`. TRL then gets the very prompts that train.py drew."""
-    sizes = ["--prompts", shape["prompts"], "--group", shape["group"], "--max-new-tokens", shape["tokens"]]
-    common = [
-        "--method",
-        "grpo",
-        "--model",
-        model,
-        "--sft-steps",
-        "0",
-        "--lr",
-        "1e-6",
-        "--dtype",
-        "bf16",
-        "--device",
-        device,
-    ]
-    ours = measure("ours.step", flags=[*common, *map(str, sizes), *flags])
+    settings = {"method": "grpo", "model": model, "sft-steps": 0, "lr": 1e-6, "dtype": "bf16", "device": device}
+    settings |= {"prompts": shape["prompts"], "group": shape["group"], "max-new-tokens": shape["tokens"]}
+    ours = measure("ours.step", flags=[*(f"--{name}={value}" for name, value in settings.items()), *flags])
     golds = {} if NOISE in flags else {e.id: rewards.format_calls(e.calls or []) for e in calls.generate().train}
     rows = [{"prompt": prompt, "gold": golds.get(id_, "")} for id_, prompt in ours["drawn"]]
     print_row(work, ours, measure("peers.trl_step", python, model=model, rows=rows, device=device, **shape))
@@ -70,11 +57,11 @@ def main() -> None:
         chat = Chat(folder)
         prompts = [chat.prompt(r2if.TASK.prompt(Episode(example))) for example in data.read(str(flags.bfcl))[:32]]
         for work, load in {
-            "Sampling, 4 x 8 x 64": {"prompts": prompts[:4], "group": 8, "tokens": 64, "turns": 1, "temperature": 1},
-            "Greedy, 32 x 1 x 64": {"prompts": prompts, "group": 1, "tokens": 64, "turns": 1, "temperature": 0},
-            "Three turns, 2 x 8 x 32": {"prompts": prompts[:2], "group": 8, "tokens": 32, "turns": 3, "temperature": 1},
+            "Sampling, 4 x 8 x 64": {"prompts": prompts[:4], "group": 8, "tokens": 64},
+            "Greedy, 32 x 1 x 64": {"prompts": prompts, "group": 1, "tokens": 64, "temperature": 0},
+            "Three turns, 2 x 8 x 32": {"prompts": prompts[:2], "group": 8, "tokens": 32, "turns": 3},
         }.items():
-            arguments = load | {"model": str(folder), "device": "cpu", "repeats": 1}
+            arguments = load | {"model": str(folder)}
             ours = measure("ours.sample", sys.executable, **arguments)
             print_row(work, ours, measure("peers.generate", sys.executable, **arguments))
             if flags.vllm_python:

@@ -89,7 +89,7 @@ def compare(folder: Path, size: str, device: str, load: dict[str, Any]) -> None:
     print_header()
     for batch in load["batches"]:
         arguments = {"model": str(folder), "prompts": prompts[: batch // 8], "group": 8, "tokens": load["tokens"]}
-        arguments |= {"turns": 1, "temperature": 1, "device": device, "repeats": 3}
+        arguments |= {"device": device, "repeats": 3}
         ours = per_step("ours.sample", **arguments)
         print_row(f"Decode step, batch {batch}", ours, per_step("peers.generate", **arguments))
         floor = (weight_bytes + kv_bytes * (batch // 8 * load["prompt"] + batch * load["tokens"] / 2)) / bandwidth

@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -17,13 +18,15 @@ from model import frozen_copy, load_model, model_folder
 from rollout import Limits, Sampler
 
 from .measure import WARM_UP_STEPS, Result, timed
-from .workloads import logprob_inputs, tool_reply
+from .workloads import Sampling, logprob_inputs, tool_reply
 
 
 def step(flags: list[str]) -> Result:
     """train.py with these flags: the mean of its steps after the first two, and the prompts that it drew."""
     with tempfile.TemporaryDirectory() as out:
-        train.main(*train.parser.read([*flags, "--eval-size", "1", "--save-every", "0", "--out", out]))
+        train.main(
+            *train.parser.read([*flags, "--eval-size", "1", "--eval-start", "false", "--save-every", "0", "--out", out])
+        )
         steps, episodes = (
             [json.loads(line) for line in (Path(out) / name).read_bytes().splitlines()]
             for name in ("metrics.jsonl", "rollouts.jsonl")
@@ -35,35 +38,27 @@ def step(flags: list[str]) -> Result:
     } | {name: fmean(row[name] for row in steps) for name in steps[0] if name.startswith("seconds")}
 
 
-def sample(
-    model: str,
-    prompts: list[list[int]],
-    group: int,
-    tokens: int,
-    turns: int,
-    temperature: float,
-    device: str,
-    repeats: int,
-) -> Result:
-    """`group` episodes for each prompt, of `turns` turns of exactly `tokens` tokens."""
-    if device == "cpu":
+def sample(**fields: Any) -> Result:
+    load = Sampling(**fields)
+    if load.device == "cpu":
         set_up_cpu()
-    chat = Chat(model_folder(model))
+    chat = Chat(model_folder(load.model))
     chat.ends = set()
-    limits = Limits(tokens, 2**20, CACHE_TOKENS[device], MICRO_TOKENS[device])
-    sampler = Sampler(frozen_copy(load_model(model, device, torch.bfloat16)), chat, limits, torch.Generator())
+    limits = Limits(load.tokens, 2**20, CACHE_TOKENS[load.device], MICRO_TOKENS[load.device])
+    model = frozen_copy(load_model(load.model, load.device, torch.bfloat16))
+    sampler = Sampler(model, chat, limits, torch.Generator())
 
     def game(episode: Episode) -> Game:
         context = episode.prompt
-        for _ in range(turns):
+        for _ in range(load.turns):
             turn = yield Sample(context)
             context = context + turn.ids + tool_reply(turn.ids)
 
     def work() -> None:
-        groups = [[Episode(Example("", []), prompt=prompt) for _ in range(group)] for prompt in prompts]
-        sampler.play(groups, game, temperature)
+        groups = [[Episode(Example("", []), prompt=prompt) for _ in range(load.group)] for prompt in load.prompts]
+        sampler.play(groups, game, load.temperature)
 
-    return {"seconds": timed(work, repeats), "tokens": len(prompts) * group * tokens * turns}
+    return {"seconds": timed(work, load.repeats), "tokens": load.total_tokens}
 
 
 def logprobs(tokens: int, hidden: int, vocabulary: int, device: str) -> Result:

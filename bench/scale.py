@@ -44,10 +44,8 @@ def one_group(model: str, prompt: int, group: int, tokens: int, turns: int, stra
     decoder = load_model(model, "cpu", compute_dtype("auto", world.device))
     learner = Learner(decoder, world, chat.vocabulary, MICRO_TOKENS["cpu"])
     limits = Limits(tokens, 2**20, CACHE_TOKENS["cpu"], MICRO_TOKENS["cpu"])
-    sampler, ids = (
-        Sampler(learner.frozen, chat, limits, torch.Generator()),
-        random.Random(0).choices(range(100, 9000), k=prompt),
-    )
+    sampler = Sampler(learner.frozen, chat, limits, torch.Generator())
+    rng = random.Random(0)
 
     def game(episode: Episode) -> Game:
         context, shown = episode.prompt, list[int]()
@@ -56,8 +54,9 @@ def one_group(model: str, prompt: int, group: int, tokens: int, turns: int, stra
             turn.advantages = torch.ones(len(turn.ids))
             context, shown = context + turn.ids, [] if number % 2 else tool_reply(turn.ids)
 
-    for length in (min(prompt, 50), prompt):  # the first, short round warms up
-        episodes = [Episode(Example("", []), prompt=ids[:length]) for _ in range(group if length == prompt else 2)]
+    for _ in range(2):  # the second round counts: the first pays for the process's memory
+        ids = rng.choices(range(100, 9000), k=prompt)
+        episodes = [Episode(Example("", []), prompt=ids) for _ in range(group)]
         started = time.perf_counter()
         sampler.play([episodes], game, temperature=1.0)
         sampled = time.perf_counter()

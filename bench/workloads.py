@@ -1,6 +1,7 @@
-"""What both sides of a comparison share: a reward that ties no group, a tool's reply, and the kernel's inputs."""
+"""What both sides of a comparison share: what to sample, a reward that ties no group, and the kernel's inputs."""
 
 import random
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,6 +9,24 @@ from torch import Tensor
 
 NOISE = random.Random(0)
 TOOL_TOKENS = 64
+
+
+@dataclass
+class Sampling:
+    """`group` episodes for each prompt, of `turns` turns of exactly `tokens` tokens, with a tool's reply between."""
+
+    model: str
+    prompts: list[list[int]]
+    group: int
+    tokens: int
+    turns: int = 1
+    temperature: float = 1.0
+    device: str = "cpu"
+    repeats: int = 1
+
+    @property
+    def total_tokens(self) -> int:
+        return len(self.prompts) * self.group * self.tokens * self.turns
 
 
 def noise(example: Any = None, episode: Any = None) -> float:

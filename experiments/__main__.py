@@ -4,7 +4,8 @@
     python -m experiments eapo --seeds 1 --arms grpo eapo --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 experiments/PAPER.yaml names the arms. Each seed trains one warm start, and each arm is a run of train.py from it.
-Any other flag of train.py applies to all the runs. Given again, the command goes on where it stopped.
+Any other flag of train.py applies to all the runs, except where an arm has that setting of its own.
+Given again, the command goes on where it stopped.
 """
 
 import argparse

@@ -32,7 +32,7 @@ class Experiment:
 
 
 def read_experiment(paper: str, only: list[str] | None, given: dict[str, Any]) -> Experiment:
-    """The experiment of that name or in that file, with `only` some arms, and with the `given` settings on top."""
+    """The experiment of that name or in that file, with `only` some arms, and with `given` settings for all of them."""
     known = {file.stem: file for file in Path(__file__).parent.glob("*.yaml")}
     path = known.get(paper, Path(paper))
     if not path.is_file():
@@ -48,6 +48,6 @@ def read_experiment(paper: str, only: list[str] | None, given: dict[str, Any]) -
     for name in only or []:
         if name not in experiment.arms:
             raise ValueError(f"{path.stem} has no arm {name!r}{suggestion(name, experiment.arms)}")
-    experiment.arms = {name: own | given for name, own in experiment.arms.items() if not only or name in only}
+    experiment.arms = {name: own for name, own in experiment.arms.items() if not only or name in only}
     experiment.settings |= given
     return experiment

@@ -5,7 +5,7 @@ import json
 import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -24,16 +24,16 @@ def final_scores(out: Path) -> Metrics | None:
 def finish_run(settings: dict[str, Any], out: Path) -> Metrics:
     """A run's final scores. It is trained or resumed unless it has them, and what it prints goes to a log beside it."""
     begun = (out / "config.yaml").exists()
-    steps_differ = begun and resumed_settings(out, {})[1]["steps"] != settings["steps"]
     if begun:
         resumed_settings(out, settings)  # refuses a run that was started with other settings
-    if steps_differ or final_scores(out) is None:
+    scores = final_scores(out)
+    if scores is None or scores["step"] != settings["steps"]:
         started, log = time.perf_counter(), out.with_name(f"{out.name}.log")
         out.parent.mkdir(parents=True, exist_ok=True)
         with log.open("a", encoding="utf-8") as file, redirect_stdout(file), redirect_stderr(file):
             train.main(argparse.Namespace(out=out, resume=begun), settings)
         print(f"{out}: {(time.perf_counter() - started) / 60:.1f} minutes", file=sys.stderr)
-    scores = final_scores(out)
+        scores = final_scores(out)
     assert scores is not None
     return scores
 
@@ -42,11 +42,19 @@ def run_all(experiment: Experiment, seeds: list[int], out: Path, jobs: int) -> d
     """Each arm's final scores, seed by seed."""
     print(f"training in {out}; each run has a log there", file=sys.stderr)
     scores: dict[str, list[Metrics]] = {}
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+    spawn = multiprocessing.get_context("spawn")
+    # The threads hand a run over only when a process is free, so that Ctrl-C or an error finds none queued.
+    with ProcessPoolExecutor(jobs, spawn) as processes, ThreadPoolExecutor(jobs) as threads:
+
+        def finish(arm: str, seed: int) -> Metrics:
+            folder = out / f"seed{seed}"
+            try:
+                return processes.submit(finish_run, experiment.settings_of(arm, seed, folder), folder / arm).result()
+            except BrokenExecutor as error:
+                raise OSError(f"the process of {folder / arm} died; if memory ran out, lower --jobs") from error
+
         for arms in ([WARM_START], [arm for arm in experiment.arms if arm != WARM_START]):
-            runs = [(arm, seed, out / f"seed{seed}") for seed in seeds for arm in arms]
-            settings = [experiment.settings_of(*run) for run in runs]
-            results = pool.map(finish_run, settings, [folder / arm for arm, _, folder in runs])
-            for (arm, _, _), result in zip(runs, results, strict=True):
+            runs = [(arm, seed) for seed in seeds for arm in arms]
+            for (arm, _), result in zip(runs, threads.map(lambda run: finish(*run), runs), strict=True):
                 scores.setdefault(arm, []).append(result)
     return {arm: scores[arm] for arm in experiment.arms}

@@ -1,0 +1,72 @@
+"""Times what a run does besides its steps: starting, reading data, evaluating and saving.
+
+python -m bench.chores --warm runs/r2if/model
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import checkpoints
+import data
+import train
+from data.builtin import calls
+from evaluate import play_held_out
+from keeper import Keeper
+
+
+def report(chore: str, work: Callable[[], object]) -> None:
+    started = time.perf_counter()
+    with contextlib.redirect_stderr(io.StringIO()):
+        work()
+    print(f"| {chore} | {time.perf_counter() - started:.2f} |", flush=True)
+
+
+def command(*flags: str) -> None:
+    subprocess.run([sys.executable, train.__file__, *flags], capture_output=True)
+
+
+def time_reading(folder: Path) -> None:
+    examples = calls.generate(train=100_000, held_out=0).train
+    rows = [json.dumps({"id": e.id, "messages": e.messages, "tools": e.tools, "calls": e.calls}) for e in examples]
+    for count in (1_000, 10_000, 100_000):
+        (folder / "rows.jsonl").write_text("\n".join(rows[:count]), encoding="utf-8")
+        report(f"Reading {count:,} function-calling rows", partial(data.read, str(folder / "rows.jsonl")))
+
+
+def time_a_run(model: str, out: Path) -> None:
+    flags = ["--method=grpo", f"--model={model}", "--ace-examples=1", "--eval-size=320"]
+    nothing = ["--sft-steps=0", "--steps=0", "--eval-size=1", f"--out={out / 'empty'}"]
+    report("A whole run of no steps: imports, loading, one answer, export", partial(command, *flags, *nothing))
+    with Keeper(*train.parser.read([*flags, f"--out={out / 'run'}"])) as keeper:
+        run = keeper.run
+        train.warm_start_step(run.dataset.train, run, 0)  # so that Adam has a state to save
+        for count in (32, 320):
+            report(f"Evaluating {count} examples", partial(play_held_out, run, run.dataset.held_out[:count]))
+        report("Writing a checkpoint, with Adam's state", keeper.save)
+        report("Reading it back", partial(checkpoints.restore, run, keeper.out))
+        report("Exporting model/", partial(checkpoints.export, run, keeper.out / "model"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--warm", required=True, help="the model/ of a run on the built-in function-calling task")
+    model = parser.parse_args().warm
+    print("| Chore | Seconds |\n| --- | --- |")
+    report("`train.py --help`", partial(command, "--help"))
+    report("A mistyped flag", partial(command, "--stpes", "3"))
+    with tempfile.TemporaryDirectory() as scratch:
+        time_reading(Path(scratch))
+        time_a_run(model, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

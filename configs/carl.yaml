@@ -20,13 +20,14 @@ builtin:
   context_tokens: 64
 
 pocket:
-  sft_steps: 600
+  sft_steps: 1000
   sft_lr: 1e-3
-  prepare_steps: 20
-  prepare_lr: 2e-6
-  head_lr: 3e-3
-  steps: 60
-  prompts: 24
-  minibatch: 60
+  prepare_steps: 15
+  prepare_lr: 2e-5 # at 1e-4 the policy is wrecked
+  head_lr: 1e-3 # at 5e-3 the values swing from step to step, and saturate
+  critic_lr: 2e-4 # for --method ppo
+  steps: 40
+  prompts: 16
+  minibatch: 20
   lr: 5e-5
   save_every: 200

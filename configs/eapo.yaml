@@ -10,9 +10,9 @@ builtin:
   max_new_tokens: 64 # its turns are short
 
 pocket:
-  sft_steps: 600
+  sft_steps: 1000
   sft_lr: 1e-3
-  steps: 150
-  prompts: 12
-  lr: 1e-4
+  steps: 60
+  prompts: 8
+  lr: 5e-5
   save_every: 200

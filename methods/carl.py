@@ -23,12 +23,14 @@ from settings import Settings
 
 from .common import episodes_of, grade_answer, needs_answer, playable_steps, read_turns, turns_of, with_system
 from .critic import boundary_values, measure, set_targets, summarise, warm_up
+from .eapo import unaided_answer
 
 INSTRUCTIONS = (
     "You can run a ```python block, in which print(search(query)) searches. "
     "Then note what matters of its output in <context></context>. End with \\boxed{...}."
 )
 MODE_SENTENCES = {"free": "", "no_tool": " Do not use any tool.", "forced_tool": " You must use a tool first."}
+LONE_SEARCH = re.compile(r'print\(search\("([^"\\\x00-\x1f]*)"\)\)\s*')  # needs no sandbox, which costs a process
 
 
 # The task
@@ -52,7 +54,8 @@ def play(run: Run, episode: Episode) -> Game:
         code = classify(invoke)
         if invoke.kind != "invoke" or episode.mode == "no_tool" or len(episode.tool_results) == run.settings.max_calls:
             return
-        result = yield UseTool(run.python, code)
+        search = LONE_SEARCH.fullmatch(code)
+        result = yield UseTool(run.search, search[1]) if search else UseTool(run.python, code)
         context = context + invoke.ids
         raw_output = run.chat.encode(f"<result>\n{result.output}\n</result>\n")
         assimilate = yield Sample(context + raw_output, ("</context>",), run.settings.context_tokens)
@@ -82,7 +85,8 @@ def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mo
     texts = []
     for step in playable_steps(settings, example, boxed=True):
         if step.answer is not None:
-            texts.append(f"{step.think} \\boxed{{{step.answer}}}")
+            answer = unaided_answer(example) if mode == "no_tool" else step.answer
+            texts.append(f"{step.think} \\boxed{{{answer}}}")
         elif mode != "no_tool":
             code = step.python
             if step.search is not None:

@@ -87,12 +87,19 @@ def read(output: str) -> list[Turn]:
     return read_turns(output, "result", lambda text: [b for b in BLOCK.findall(text) if b[0] in ("search", "python")])
 
 
+def unaided_answer(example: Example) -> str | None:
+    """What a demonstration answers once its calls are left out: the gold, also where a call misled it."""
+    demonstrated = example.demonstration[-1].answer
+    return example.answers[0] if example.answers and demonstrated not in example.answers else demonstrated
+
+
 def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:
     tool_free = rng.random() < TOOL_FREE_DEMONSTRATIONS
     texts = []
     for step in playable_steps(settings, example, boxed=True):
         if step.answer is not None:
-            texts.append(f"<think>{step.think}</think>\n<answer>\\boxed{{{step.answer}}}</answer>")
+            answer = unaided_answer(example) if tool_free else step.answer
+            texts.append(f"<think>{step.think}</think>\n<answer>\\boxed{{{answer}}}</answer>")
         elif not tool_free:
             tag, body = ("search", step.search) if step.search is not None else ("python", step.python)
             texts.append(f"<think>{step.think}</think>\n<{tag}> {body} </{tag}>")

@@ -69,8 +69,8 @@ def test_a_seed_repeats_in_another_process():
 
 @each_task
 def test_sizes_seeds_and_ids(task):
-    assert (len(dataset(task).train), len(dataset(task).held_out)) == (8000, 1000)
-    assert len({e.id for e in examples(task)}) == 9000
+    assert (len(dataset(task).train), len(dataset(task).held_out)) == (8000, 2000 if task is questions else 1000)
+    assert len({e.id for e in examples(task)}) == len(examples(task))
     assert task.generate(1, 20, 0).train != task.generate(2, 20, 0).train
     assert task.generate(train=0).held_out == dataset(task).held_out
 
@@ -176,6 +176,8 @@ def test_demonstrations_find_the_gold_passages_and_answer_rightly(task):
     assert len({passage.id for passage in corpus}) == len(corpus)
     assert all(len(passage.text.split()) <= 10 for passage in corpus)
     for example in examples(task):
+        if example.category == "known_fact" and not example.gold_passages:
+            continue  # the corpus is wrong, which has a test of its own
         *tool_steps, last = example.demonstration
         assert [last.answer] == example.answers
         if searches := [step for step in tool_steps if step.search]:
@@ -201,28 +203,32 @@ def test_sums_are_right():
         a, operator, b = re.search(r"(\d+) ([+*]) (\d+)", example.question).groups()
         assert example.answers == [str({"+": int.__add__, "*": int.__mul__}[operator](int(a), int(b)))]
         assert example.grader == "math"
-        assert {len(a), len(b)} <= ({1} if example.category == "easy_sum" else {3, 4})
+        assert {len(a), len(b)} <= ({1} if example.category == "easy_sum" else {3})
         for step in example.demonstration[:-1]:
             assert step.python == f"print({a} {operator} {b})" and example.answers[0] in step.context
 
 
-def test_tools_are_demonstrated_always_when_needed_and_half_the_time_otherwise():
+def test_tools_are_demonstrated_always_when_needed_and_mostly_otherwise():
     assert all(len(e.demonstration) == 2 for e in examples(questions, "hard_sum", "corpus_fact"))
     assert all(len(e.demonstration) == 3 for e in examples(questions, "two_hop"))
+    capitals = examples(questions, "known_fact")
     for optional in (
         examples(questions, "easy_sum"),
-        [e for e in examples(questions, "known_fact") if e.gold_passages],
+        [e for e in capitals if e.gold_passages],
+        [e for e in capitals if not e.gold_passages],  # so the warm start does not give away where search misleads
     ):
-        assert share(len(e.demonstration) == 2 for e in optional) == pytest.approx(0.5, abs=0.05)
+        assert share(len(e.demonstration) == 2 for e in optional) == pytest.approx(0.7, abs=0.05)
 
 
-def test_search_misleads_on_some_capitals_which_are_demonstrated_directly():
+def test_search_misleads_on_some_capitals_and_a_demonstration_believes_it():
     misleads = {}
     for example in examples(questions, "known_fact"):
         country = example.question.split()[-1].strip("?.")
-        misleads[country] = example.answers[0] not in best_passage(questions, f"capital {country}").text
-        if misleads[country]:
-            assert len(example.demonstration) == 1 and not example.gold_passages
+        found = best_passage(questions, f"capital {country}").text
+        misleads[country] = example.answers[0] not in found
+        assert misleads[country] == (not example.gold_passages)
+        *searches, last = example.demonstration
+        assert found.endswith(f" {last.answer}.") if searches else [last.answer] == example.answers
     assert (len(misleads), sum(misleads.values())) == (30, 12)
 
 
@@ -231,7 +237,7 @@ def test_held_out_easy_items_were_taught():
         easy = [e for e in split if e.category in ("easy_sum", "known_fact")]
         return {re.search(r"(\d \+ \d|\w+)[?.]$", e.question)[1] for e in easy}
 
-    assert len(items(dataset(questions).train)) == 81 + 30
+    assert len(items(dataset(questions).train)) == 9 + 30
     assert items(dataset(questions).held_out) <= items(dataset(questions).train)
 
 

@@ -24,6 +24,7 @@ from parallel import World
 from pocket import write_pocket_model
 from run import Run, grade
 from settings import Settings
+from user_reward import UserReward
 
 TAGS = "reason tool think search python result answer information context tool_call tool_response"
 CORPUS = [
@@ -75,7 +76,7 @@ def played(run, example, *scripts, modes=None):
     write = rollout.recite(dict(zip(group, scripts, strict=True)), run.chat, run.settings.max_context)
     rollout.play([group], partial(run.task.play, run), write)
     for episode in group:
-        grade(run.settings, run.task, episode, run.score)
+        grade(run.settings, run.task, episode, run.user_reward)
     return group
 
 
@@ -284,6 +285,23 @@ def test_carl_token_by_token(open_run):
     assert advantages(episode) == [0.375] * len(INVOKE) + [-0.125] * 6 + [0.25] * 13
     assert [turn.returns.tolist() for turn in episode.turns] == [[1.0]] * 3
     assert episode.metrics["opposite_signs"] == 1 and critic.right_signs(episode) == [True]
+
+
+@pytest.mark.parametrize(
+    ("code", "tool"),
+    [
+        ('print(search("Peru"))', "search"),
+        ('print(search("Trap"))', "search"),
+        ('print(search(""))', "search"),
+        ('print(search("\\x50eru"))', "python"),
+        ('print(search("Pe" + "ru"))', "python"),
+        ('print(search("Peru"))\nprint(1)', "python"),
+    ],
+)
+def test_a_lone_search_skips_the_sandbox_and_prints_the_same(open_run, code, tool):
+    run = open_run("carl")
+    [episode] = played(run, QUESTION, [f"```python\n{code}\n```\n", KEEP, COMMIT])
+    assert [(result.name, result.output) for result in episode.tool_results] == [(tool, run.python(code).output)]
 
 
 def test_carls_first_loss_by_hand(open_run):
@@ -555,9 +573,10 @@ def test_a_users_reward_takes_the_place_of_the_outcome(open_run, tmp_path, name,
 
 
 @pytest.mark.parametrize("result", [None, "1", math.nan, {}, {"a": [1]}, torch.ones(2), 10**400], ids=type)
-def test_a_reward_that_is_no_number_names_its_example(result):
+def test_a_reward_that_is_no_number_names_its_example(result, monkeypatch):
+    monkeypatch.setattr("user_reward.load_function", lambda spec: lambda *_: result)
     with pytest.raises(ValueError, match=r"(?s)mine\.py:score on example q returned .* not a finite number"):
-        grade(Settings(reward="mine.py:score"), chatr1.TASK, Episode(QUESTION, turns=[Turn([])]), lambda *_: result)
+        UserReward("mine.py:score").apply(Episode(QUESTION))
 
 
 def test_carl_scales_a_users_reward_by_its_range_so_far(open_run, tmp_path):
@@ -594,6 +613,14 @@ def test_demonstrations_play_as_right_episodes(open_run, name):
     for episode in episodes:
         run.task.grade(run.settings, episode)
         assert episode.correct and len(episode.tool_results) == (0 if episode.mode == "no_tool" else 2)
+
+
+@pytest.mark.parametrize("task", ["eapo", "carl"])
+def test_a_misled_demonstration_answers_rightly_without_its_calls(task):
+    misled = replace(QUESTION, demonstration=[LOOK_UP, Step("b", answer="Cusco")])
+    scripts = [TASKS[task].script(Settings(), misled, random.Random(seed)) for seed in range(50)]
+    assert {mode == "no_tool" for mode, _ in scripts} == {True, False}
+    assert all(("{Lima}" if mode == "no_tool" else "{Cusco}") in texts[-1] for mode, texts in scripts)
 
 
 @pytest.mark.parametrize("task", [*MANY_TURNS, "tools"])

@@ -1,7 +1,8 @@
 """Generated questions for EAPO and CARL, from easy to hard, so that choosing whether to call a tool matters.
 
 Easy sums and famous capitals need no tool; large sums need Python; the invented world needs search. For some
-capitals the corpus is wrong, so searching for what the model already knows can cost the answer.
+capitals the corpus is wrong, so searching for what the model already knows can cost the answer. The demonstrations
+are those of a teacher who likes its tools: it mostly calls one where none is needed, and believes what comes back.
 """
 
 import random
@@ -9,8 +10,8 @@ import random
 from ..example import Dataset, Example, Passage, Step
 from .world import RELATIONS, World, build_worlds
 
-SHARES = {"easy_sum": 0.2, "hard_sum": 0.2, "known_fact": 0.25, "corpus_fact": 0.25, "two_hop": 0.1}
-NEEDLESS_TOOL = 0.5  # share of demonstrations that call a tool where none is needed
+SHARES = {"easy_sum": 0.25, "hard_sum": 0.15, "known_fact": 0.25, "corpus_fact": 0.25, "two_hop": 0.1}
+NEEDLESS_TOOL = 0.7  # share of demonstrations that call a tool where none is needed
 
 CAPITALS = {
     "France": "Paris", "Australia": "Canberra", "Italy": "Rome", "Canada": "Ottawa", "Japan": "Tokyo",
@@ -71,29 +72,35 @@ def sum_example(wording: str, a: int, operator: str, b: int, use_python: bool) -
 
 
 def easy_sum(rng: random.Random, world: World, held_out: bool) -> Example:
-    a, b = rng.randint(1, 9), rng.randint(1, 9)
-    wording = choose_wording(rng, SUM_WORDINGS, a - b, held_out)
-    return sum_example(wording, a, "+", b, use_python=rng.random() < NEEDLESS_TOOL)
+    """A digit plus itself. The pocket model does not learn sums of two different digits in a short warm start."""
+    digit = rng.randint(1, 9)
+    wording = choose_wording(rng, SUM_WORDINGS, digit, held_out)
+    return sum_example(wording, digit, "+", digit, use_python=rng.random() < NEEDLESS_TOOL)
 
 
 def hard_sum(rng: random.Random, world: World, held_out: bool) -> Example:
     while True:
-        a, b = (rng.randrange(10 ** (digits - 1), 10**digits) for digits in rng.choices((3, 4), k=2))
+        a, b = rng.randint(100, 999), rng.randint(100, 999)
         if ((a + b) % 7 == 0) == held_out:
             return sum_example(rng.choice(SUM_WORDINGS), a, rng.choice("+*"), b, use_python=True)
 
 
+def listed_capital(country: str) -> str:
+    return MISLEADING.get(country, CAPITALS[country])
+
+
 def capital_passage(country: str) -> Passage:
-    city = MISLEADING.get(country, CAPITALS[country])
-    return Passage(f"{country}-capital", country, f"The capital of {country} is {city}.")
+    return Passage(f"{country}-capital", country, f"The capital of {country} is {listed_capital(country)}.")
 
 
 def known_fact(rng: random.Random, world: World, held_out: bool) -> Example:
     item, country = rng.choice(list(enumerate(CAPITALS)))
     question = choose_wording(rng, CAPITAL_WORDINGS, item, held_out).format(country)
-    gold = [] if country in MISLEADING else [capital_passage(country)]
-    steps = [search_step("capital", gold[0])] if gold and rng.random() < NEEDLESS_TOOL else []
-    return make_example(question, CAPITALS[country], steps, gold)
+    passage = capital_passage(country)
+    example = make_example(question, CAPITALS[country], [], gold=[] if country in MISLEADING else [passage])
+    if rng.random() < NEEDLESS_TOOL:
+        example.demonstration = [search_step("capital", passage), Step(THINK_ANSWER, answer=listed_capital(country))]
+    return example
 
 
 def corpus_fact(rng: random.Random, world: World, held_out: bool) -> Example:
@@ -126,7 +133,7 @@ def draw_split(seed: int, size: int, world: World, held_out: bool) -> list[Examp
     return examples
 
 
-def generate(seed: int = 0, train: int = 8000, held_out: int = 1000) -> Dataset:
+def generate(seed: int = 0, train: int = 8000, held_out: int = 2000) -> Dataset:
     train_world, held_out_world = build_worlds(seed)
     return Dataset(
         draw_split(seed, train, train_world, held_out=False),

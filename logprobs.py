@@ -3,7 +3,8 @@
     logprobs, entropies = token_logprobs(hidden, output_weight, targets, temperature)
 
 Logits are made a chunk of rows at a time, reduced to three numbers a row, and dropped. The backward pass makes them
-again and overwrites them with their own gradient. With z = logits / temperature and p = softmax(z):
+again, all but the last chunk, and overwrites them with their own gradient. With z = logits / temperature and
+p = softmax(z):
 
     logprob = z[target] - logsumexp(z)        d logprob / dz = onehot(target) - p
     entropy = -sum(p log p)                   d entropy / dz = -p (log p + entropy)
@@ -57,7 +58,7 @@ class ChunkedLogprobs(torch.autograd.Function):
         ctx.chunks = row_slices(len(hidden), len(weight), CHUNK_LOGITS[hidden.device.type])
         logprobs, entropies, logsumexp = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
         for rows in ctx.chunks:
-            logits = hidden[rows] @ weight.T  # (chunk, V)
+            logits = ctx.last_logits = hidden[rows] @ weight.T  # (chunk, V)
             arguments = (logits, targets[rows], logprobs[rows], entropies[rows], logsumexp[rows], 1 / temperature)
             if use_triton:
                 launch(forward_kernel, *arguments)
@@ -73,8 +74,9 @@ class ChunkedLogprobs(torch.autograd.Function):
         per_row = (targets, entropies, logsumexp, d_logprobs.contiguous(), d_entropies.contiguous())
         d_hidden = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows in ctx.chunks:
-            logits = hidden[rows] @ weight.T  # (chunk, V), then overwritten with its gradient
+        for rows in reversed(ctx.chunks):
+            logits = hidden[rows] @ weight.T if ctx.last_logits is None else ctx.last_logits  # (chunk, V)
+            ctx.last_logits = None  # they are about to become their gradient
             arguments: tuple[Any, ...] = (logits, *(tensor[rows] for tensor in per_row), 1 / ctx.temperature)
             if ctx.use_triton:
                 launch(backward_kernel, *arguments)

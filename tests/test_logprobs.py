@@ -56,11 +56,18 @@ def test_twin_equals_pytorch(dtype):
     check_against_pytorch(use_triton=False, dtype=dtype)
 
 
+def test_a_second_backward_pass_does_not_take_the_gradient_for_logits():
+    hidden = torch.randn(3, 4, requires_grad=True)
+    total = token_logprobs(hidden, torch.randn(9, 4), torch.tensor([0, 4, 8]))[0].sum()
+    first, second = (torch.autograd.grad(total, hidden, retain_graph=True)[0] for _ in range(2))
+    torch.testing.assert_close(first, second)
+
+
 def test_twin_on_known_values():
     check_known_values(use_triton=False)
 
 
-def test_no_logits_are_kept_for_the_backward_pass():
+def test_autograd_keeps_no_logits_for_the_backward_pass():
     hidden, weight, kept = torch.randn(50, 4, requires_grad=True), torch.randn(300, 4), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
         scores, _ = token_logprobs(hidden, weight, torch.arange(50))

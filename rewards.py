@@ -400,7 +400,9 @@ UNIT = r"(?<=[\d}]) ?(?:\^ ?\{?\\circ\}?|°|\\(?:text|mbox)\{(?![^}]*(?:illion|t
 # So it runs in a process that a watchdog ends. sympy turns text into code in places (sympify, lambdify), so in that
 # process it is forbidden to, and numerals, which the LaTeX reader hands to sympify, are read without it.
 MATH_VERIFY_WORKER = r"""
-import faulthandler, json, sys
+import faulthandler, json, signal, sys
+for number in signal.SIGINT, signal.SIGTERM:  # meant for the trainer, which needs our verdicts to finish its step
+    signal.signal(number, signal.SIG_IGN)
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
@@ -472,6 +474,7 @@ def _stop_worker() -> None:
 
 
 def _latex_equal(answer: str, gold: str) -> bool:
+    """Ask the math-verify worker, which starts at the first call, and again after its watchdog has ended it."""
     global _worker
     missing = f"grading against {gold!r} needs a working math-verify: pip install 'math-verify[antlr4_13_2]'"
     if importlib.util.find_spec("math_verify") is None:

@@ -1,6 +1,7 @@
 """Grading answers to questions and to maths problems."""
 
 import importlib.util
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -134,6 +135,15 @@ def test_a_tower_of_powers_is_cut_short_off_the_main_thread_and_grading_goes_on(
             assert not pool.submit(math_match, "7^{7^{7^{7}}}", [r"2\sqrt{2}"]).result()
         assert rewards._worker is None
         assert pool.submit(math_match, r"\sqrt{8}", [r"2\sqrt{2}"]).result()
+
+
+@with_extra
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_for_the_trainer_spoils_no_verdict(number):
+    assert math_match(r"\sqrt{8}", [r"2\sqrt{2}"])
+    worker = rewards._worker
+    worker.send_signal(number)  # Ctrl-C and a scheduler signal every process of the job
+    assert math_match(r"\sqrt{8}", [r"2\sqrt{2}"]) and rewards._worker is worker
 
 
 @with_extra

@@ -14,7 +14,9 @@ import queue
 import re
 import threading
 from collections.abc import Callable
-from typing import Any, get_args, get_origin, get_type_hints
+from contextlib import suppress
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 import sandbox
 from plugins import load_module
@@ -172,20 +174,28 @@ def fits(value: Any, schema: Json) -> bool:
 
 
 def as_hinted(value: Any, hint: Any) -> Any:
-    """Turn a JSON value into what its type hint promises: JSON has no enums and no tuples."""
+    """Turn a JSON value into what its type hint promises: JSON has no enums, no tuples, and only text for keys.
+
+    >>> as_hinted({"7": [1, 2]}, dict[int, str | tuple[int, int]])
+    {7: (1, 2)}
+    """
     origin, inner = get_origin(hint) or hint, get_args(hint)
     if value is None:
         return None
+    if origin in (Union, UnionType):
+        for member in inner:  # the first that the value can be
+            with suppress(ValueError, TypeError):
+                if isinstance(converted := as_hinted(value, member), get_origin(member) or member):
+                    return converted
     if isinstance(hint, enum.EnumType):
         return hint(value)
-    if origin is tuple:
-        return tuple(map(as_hinted, value, inner) if inner else value)
-    if origin is list and inner:
+    if origin is tuple and isinstance(value, list):
+        return tuple(as_hinted(*pair) for pair in zip(value, inner, strict=True)) if inner else tuple(value)
+    if origin is list and inner and isinstance(value, list):
         return [as_hinted(item, inner[0]) for item in value]
-    if origin is dict and inner:
-        return {key: as_hinted(item, inner[1]) for key, item in value.items()}
-    if len(inner) == 2 and type(None) in inner:  # X | None
-        return as_hinted(value, inner[inner[0] is type(None)])
+    if origin is dict and inner and isinstance(value, dict):
+        keys = [inner[0](key) if inner[0] in (int, float) else as_hinted(key, inner[0]) for key in value]
+        return {key: as_hinted(item, inner[1]) for key, item in zip(keys, value.values(), strict=True)}
     return value
 
 

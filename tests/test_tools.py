@@ -196,3 +196,22 @@ def test_loading_errors(tmp_path):
         load_function(write(tmp_path, "x = 1") + ":x")
     with pytest.raises(ValueError, match=r"FILE\.py:FUNCTION"):
         load_function("reward.py")
+
+
+@pytest.mark.parametrize(
+    ("hint", "sent", "received"),
+    [
+        ("tuple[int, int] | str", [1, 2], "(1, 2)"),
+        ("tuple[str, str] | str", "ab", "'ab'"),
+        ("tuple[int, int] | list[int]", [1, 2, 3], "[1, 2, 3]"),
+        ("int | Colour | None", "red", "<Colour.RED: 'red'>"),
+        ("list[Colour] | list[int]", [1], "[1]"),
+        ("dict[str, int] | float", 3, "3"),
+        ("dict[int, Colour]", {"7": "red"}, "{7: <Colour.RED: 'red'>}"),
+        ("dict[Colour, int]", {"red": 7}, "{<Colour.RED: 'red'>: 7}"),
+    ],
+)
+def test_unions_and_keys_arrive_as_their_hints_promise(tmp_path, hint, sent, received):
+    colour = 'import enum\nColour = enum.Enum("Colour", {"RED": "red"})\n'
+    (tmp_path / "show.py").write_text(f'{colour}def show(x: {hint}) -> str:\n    "Show it."\n    return repr(x)\n')
+    assert Toolbox(str(tmp_path / "show.py")).call(None, "show", {"x": sent}) == received

@@ -18,6 +18,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from data.corpus import title_and_text
 from data.example import Passage
 
 Retriever = Callable[[str, int], list[Passage]]
@@ -116,7 +117,8 @@ class Remote:
             return []
         reply = self._post({"queries": [query], "topk": k, "return_scores": True})
         try:
-            return [self._passage(hit["document"]) for hit in json.loads(reply)["result"][0][:k]]
+            documents = [hit["document"] for hit in json.loads(reply)["result"][0][:k]]
+            return [Passage(str(item.get("id", "")), *title_and_text(item["contents"])) for item in documents]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ConnectionError(f"{self.url} did not answer as a Search-R1 server does: {reply[:100]!r}") from error
 
@@ -134,16 +136,6 @@ class Remote:
                 if isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429):
                     break  # the request itself was refused, and would be again
         raise ConnectionError(f"the retrieval server at {self.url} failed ({failure}): check it, then --resume")
-
-    @staticmethod
-    def _passage(document: dict[str, str]) -> Passage:
-        """`contents` is a title, usually in quotes, then a newline and the text."""
-        title, newline, text = document["contents"].partition("\n")
-        if not newline:
-            title, text = "", title
-        if title.startswith('"') and title.endswith('"'):
-            title = title[1:-1]
-        return Passage(str(document.get("id", "")), title, text)
 
 
 def open_retriever(spec: str, passages: Sequence[Passage], device: str = "cpu") -> Retriever:

@@ -23,13 +23,19 @@ def read_corpus(path: str) -> list[Passage]:
         return distinct(passages)
 
 
-def corpus_passage(row: Json) -> Passage:
+def title_and_text(contents: str) -> tuple[str, str]:
     """FlashRAG's and Search-R1's `contents` is a title, usually in quotation marks, a newline, and the text."""
+    title, newline, text = contents.partition("\n")
+    if not newline:
+        return "", contents
+    quoted = len(title) > 1 and title[0] == title[-1] == '"'
+    return title[1:-1] if quoted else title, text
+
+
+def corpus_passage(row: Json) -> Passage:
     if "text" not in row:
-        title, newline, text = row["contents"].partition("\n")
-        if len(title) > 1 and title[0] == title[-1] == '"':
-            title = title[1:-1]
-        titled = newline and row.get("title", title) == title
+        title, text = title_and_text(row["contents"])
+        titled = row.get("title", title) == title  # if the row has another title, the first line is just text
         row = row | ({"title": title, "text": text} if titled else {"text": row["contents"]})
     if str(row["text"]).startswith("|user|"):
         raise ValueError("these are MTRAG's retrieval queries, not passages")

@@ -38,13 +38,15 @@ def annotate_calls(example: Example) -> list[Annotation]:
         for name, value in call["arguments"].items():
             modification = None
             if not is_quoted(value, words, numbers):
-                modification = f"From the request, {name} becomes {clip(json.dumps(value, ensure_ascii=False), 8)}."
+                written = first_words(json.dumps(value, ensure_ascii=False), 8)
+                modification = f"From the request, {name} becomes {written}."
             annotations.append(Annotation(index, name, specify(name, properties.get(name)), modification))
     return annotations
 
 
 def specify(name: str, schema: Any) -> str | None:
-    """
+    """A parameter's specification: one short sentence from its schema.
+
     >>> specify("city", {"type": "string", "description": "The city, e.g. Austin, TX. Required."})
     'city is the city, e.g. Austin, TX.'
     """
@@ -57,7 +59,7 @@ def specify(name: str, schema: Any) -> str | None:
         description = "one of " + ", ".join(map(str, schema["enum"]))
     else:
         description = f"of type {schema.get('type', 'any')}"
-    return f"{name} is {clip(description, 14)}."
+    return f"{name} is {first_words(description, 14)}."
 
 
 def is_quoted(value: Any, words: str, numbers: set[float]) -> bool:
@@ -69,8 +71,8 @@ def is_quoted(value: Any, words: str, numbers: set[float]) -> bool:
     return isinstance(value, str) and f" {' '.join(WORD.findall(value.lower()))} " in words
 
 
-def clip(sentence: str, words: int) -> str:
-    return " ".join(sentence.split()[:words]).rstrip(".,;:")
+def first_words(sentence: str, count: int) -> str:
+    return " ".join(sentence.split()[:count]).rstrip(".,;:")
 
 
 def reason(calls: list[Json], annotations: list[Annotation]) -> str:

@@ -143,7 +143,8 @@ def message(item: Json) -> dict[str, str]:
 
 
 def write_calls(calls: list[Json]) -> str:
-    """
+    """Calls as text for a dialogue's history. What a model is trained to write comes from rewards.format_calls.
+
     >>> write_calls([{"name": "f", "arguments": {"a": 1, "b": "x"}}])
     "[f(a=1, b='x')]"
     """

@@ -29,16 +29,17 @@ def competition_math(row: Json) -> list[Json]:
 
 
 def last_boxed(solution: str) -> str:
-    r"""
+    r"""What the last `\boxed{...}` holds, or "". This is the rule of rewards.last_boxed, which data/ cannot import.
+
     >>> last_boxed(r"Not \boxed{1} but $\boxed{\frac{1}{2}}$.")
     '\\frac{1}{2}'
     """
-    _, found, rest = solution.rpartition("\\boxed{")
+    *before, rest = re.split(r"\\boxed\s*\{", solution)
     depth = 1
-    for index, character in enumerate(rest if found else ""):
-        depth += (character == "{") - (character == "}")
+    for token in re.finditer(r"\\.|[{}]", rest if before else ""):
+        depth += (token[0] == "{") - (token[0] == "}")
         if depth == 0:
-            return rest[:index]
+            return rest[: token.start()].strip()
     return ""
 
 

@@ -1,4 +1,4 @@
-"""Read a file of questions: tell each row's layout by its fields, translate it, check it, and complete it."""
+"""Read a file of examples: tell each row's layout by its fields, translate it, check it, and complete it."""
 
 import sys
 from collections import Counter
@@ -32,7 +32,7 @@ def read(path: str, need_gold: bool = True, tools: list[Json] | None = None) -> 
     A run with its own reward does not need gold, and one with its own `tools` offers those in every row.
     """
     rows = read_rows(path)
-    join_file(path, [row for _, row in rows], need_gold)
+    add_file_context(path, [row for _, row in rows], need_gold)
     examples: dict[str, Example] = {}
     left_out: Counter[str] = Counter()
     for number, (place, row) in enumerate(rows):
@@ -118,30 +118,37 @@ def is_transcript(row: Json) -> bool:
     return bool(turns) and turns[-1]["role"] != "user"
 
 
-def join_file(path: str, rows: list[Json], need_gold: bool) -> None:
-    """Give rows what only their file knows: the gold and the rewrites that benchmarks keep in files nearby."""
+def add_file_context(path: str, rows: list[Json], need_gold: bool) -> None:
+    """Give rows what no single row can tell: what a benchmark keeps in files nearby, and whether it is about tools."""
     first = rows[0]
     if is_benchmark_call(first) and "ground_truth" not in first and "irrelevance" not in str(first.get("id")):
-        answer_file = f"possible_answer/{Path(path).name}"
-        gold = column_by_id(rows_beside(path, answer_file), "id", "ground_truth")
-        if need_gold and not gold:
-            raise DataError(f"{path}: no gold: its answers belong in {answer_file}, beside it")
-        for row in rows:
-            if str(row.get("id")) in gold:
-                row["ground_truth"] = gold[str(row["id"])]
+        add_possible_answers(path, rows, need_gold)
     if "task_id" in first and "targets" in first:
-        domains = ("clapnq", "cloud", "fiqa", "govt")
-        found = [
-            row for name in domains for row in rows_beside(path, f"../retrieval_tasks/{name}/{name}_rewrite.jsonl")
-        ]
-        rewrites = column_by_id(found, "_id", "text")
-        if not rewrites:
-            print(f"{path}: no rewrites were found in ../retrieval_tasks/", file=sys.stderr)
-        for row in rows:
-            row.setdefault("rewrite", str(rewrites.get(str(row.get("task_id")), "")).removeprefix("|user|:").strip())
+        add_mtrag_rewrites(path, rows)
     if any("tools" in row or is_toolace(row) for row in rows):
         for row in rows:  # in a file about tools, a chat without any is not a question to answer
             row.setdefault("tools", [])
+
+
+def add_possible_answers(path: str, rows: list[Json], need_gold: bool) -> None:
+    """BFCL and ACEBench keep their gold in a file of the same name, one folder down."""
+    answer_file = f"possible_answer/{Path(path).name}"
+    gold = column_by_id(rows_beside(path, answer_file), "id", "ground_truth")
+    if need_gold and not gold:
+        raise DataError(f"{path}: no gold: its answers belong in {answer_file}, beside it")
+    for row in rows:
+        if str(row.get("id")) in gold:
+            row["ground_truth"] = gold[str(row["id"])]
+
+
+def add_mtrag_rewrites(path: str, rows: list[Json]) -> None:
+    domains = ("clapnq", "cloud", "fiqa", "govt")
+    found = [row for name in domains for row in rows_beside(path, f"../retrieval_tasks/{name}/{name}_rewrite.jsonl")]
+    rewrites = column_by_id(found, "_id", "text")
+    if not rewrites:
+        print(f"{path}: no rewrites were found in ../retrieval_tasks/", file=sys.stderr)
+    for row in rows:
+        row.setdefault("rewrite", str(rewrites.get(str(row.get("task_id")), "")).removeprefix("|user|:").strip())
 
 
 def column_by_id(rows: list[tuple[str, Json]], id_field: str, column: str) -> Json:

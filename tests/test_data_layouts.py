@@ -8,6 +8,7 @@ import pytest
 
 from data import DataError, Passage, own_corpus, read, read_corpus
 from data.own_layout import to_line
+from rewards import last_boxed
 
 
 @pytest.fixture
@@ -146,6 +147,19 @@ def test_math(load):
     full, subset = load(row | {"type": "Algebra"}, row | {"answer": "0.5", "subject": "Algebra", "unique_id": "t/1"})
     assert (full.answers, full.grader, full.category) == ([r"\frac{1}{2}"], "math", "Algebra")
     assert (subset.id, subset.answers, subset.demonstration[0].think) == ("t/1", ["0.5"], row["solution"])
+
+
+@pytest.mark.parametrize(
+    ("solution", "gold"),
+    [
+        (r"Not \boxed{1} but \boxed {2}.", "2"),
+        (r"\boxed{\left\{ x \right.} it is", r"\left\{ x \right."),
+        (r"\boxed{\left. x \right\}}", r"\left. x \right\}"),
+    ],
+)
+def test_a_solutions_box_is_read_as_the_grader_reads_an_answers(load, solution, gold):
+    [example] = load({"problem": "Solve.", "solution": solution})
+    assert example.answers == [gold] == [last_boxed(solution)]
 
 
 def test_finqa(load):

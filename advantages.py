@@ -1,10 +1,15 @@
-"""From rewards to advantages: GRPO, GAE, CARL's segments and EAPO's reweighting, as plain functions."""
+"""From rewards to advantages: GRPO, GAE, CARL's segments and EAPO's reweighting, as plain functions.
+
+Shapes: P prompts, G episodes for each prompt, T sampled tokens.
+"""
 
 import re
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+TIE = 1e-9  # rewards this close differ only by rounding
 
 
 def grpo_advantages(rewards: Tensor, divide_by_std: bool = True, eps: float = 1e-6) -> Tensor:
@@ -18,7 +23,7 @@ def grpo_advantages(rewards: Tensor, divide_by_std: bool = True, eps: float = 1e
     """
     std, mean = torch.std_mean(rewards, dim=-1, keepdim=True, correction=0)
     advantages = (rewards - mean) / (std + eps) if divide_by_std else rewards - mean
-    tied = ((rewards - rewards[..., :1]).abs() <= 1e-9).all(dim=-1, keepdim=True)
+    tied = ((rewards - rewards[..., :1]).abs() <= TIE).all(dim=-1, keepdim=True)
     return advantages.masked_fill(tied, 0.0)
 
 

@@ -1,4 +1,4 @@
-"""What a run writes down: its settings, a row per step and per episode, and the closing table."""
+"""What a run writes down: its settings, a row per step and per episode, a tracker's feed, and the closing table."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from advantages import TIE
 from chat import Chat
 from episode import Episode, Group, Turn
 from folders import LOGS, flush, write_text, writing
@@ -28,6 +29,10 @@ def write_settings(out: Path, settings: Settings) -> None:
     write_text(out / "config.yaml", yaml.safe_dump(asdict(settings), sort_keys=False))
 
 
+def reward_range(group: Group) -> float:
+    return max(episode.reward for episode in group) - min(episode.reward for episode in group)
+
+
 def batch_metrics(groups: list[Group]) -> Metrics:
     """What one RL step's episodes were like."""
     episodes = [episode for group in groups for episode in group]
@@ -38,7 +43,7 @@ def batch_metrics(groups: list[Group]) -> Metrics:
         "length": fmean(episode.sampled_tokens for episode in episodes),
         "sampled_tokens": sum(episode.sampled_tokens for episode in episodes),
         "cut_off": fmean(episode.cut_off for episode in episodes),
-        "tied_groups": fmean(len({episode.reward for episode in group}) == 1 for group in groups),
+        "tied_groups": fmean(reward_range(group) <= TIE for group in groups),
         **{f"reward_{name}": value for name, value in means([episode.parts for episode in episodes]).items()},
         **means([episode.metrics for episode in episodes]),
     }
@@ -59,7 +64,7 @@ def turn_row(turn: Turn, chat: Chat, with_tokens: bool) -> Metrics:
 
 def episode_rows(step: int, groups: list[Group], chat: Chat) -> list[Metrics]:
     """A row per episode. The group whose rewards differ most is also written token by token, for the report."""
-    shown = max(groups, key=lambda group: max(e.reward for e in group) - min(e.reward for e in group))
+    shown = max(groups, key=reward_range)
 
     def row(number: int, episode: Episode) -> Metrics:
         return {
@@ -85,7 +90,7 @@ class Logs:
     def __init__(self, out: Path, sizes: dict[str, int]) -> None:
         self.out, self.sizes = out, dict(sizes)
         for name in LOGS.values():
-            if name in (LOGS["rl"], LOGS["episodes"]) or (out / name).exists():
+            if name in (LOGS["rl"], LOGS["episodes"]) or (out / name).exists():  # every run has these two, even empty
                 with (out / name).open("ab") as file:
                     file.truncate(min(sizes.get(name, 0), file.tell()))
 

@@ -11,8 +11,10 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+import plots
 import records
 import report
+from advantages import grpo_advantages
 from data import Example
 from episode import Episode, ToolResult, Turn
 
@@ -152,13 +154,13 @@ def test_a_chart_puts_points_where_its_axes_say():
 
 @pytest.mark.parametrize("values", [[0, 0], [-2, -2], [7], [1e-9, 3e-9], [0.3, 0.1 + 0.2], [-1e-13, 1e-13], [-3e8, 5]])
 def test_ticks_enclose_any_values(values):
-    ticks = report.ticks(values)
+    ticks = plots.ticks(values)
     assert 2 <= len(set(ticks)) == len(ticks) <= 7
     assert ticks[0] - 1e-12 <= min(values) and max(values) <= ticks[-1] + 1e-12
 
 
 def test_bins_are_means():
-    assert report.binned([(x, x % 2) for x in range(300)]) == [(x + 0.5, 0.5) for x in range(0, 300, 2)]
+    assert plots.binned([(x, x % 2) for x in range(300)]) == [(x + 0.5, 0.5) for x in range(0, 300, 2)]
 
 
 def test_command_line(tmp_path):
@@ -168,3 +170,10 @@ def test_command_line(tmp_path):
     write_run(tmp_path, [episode()])
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "said at 1." in (tmp_path / "report.html").read_text(encoding="utf-8") and "torch" not in done.stderr
+
+
+@pytest.mark.parametrize(("rewards", "tied"), [((0.1 + 0.2, 0.3), 1), ((0.3, 0.3001), 0)])
+def test_a_group_is_logged_as_tied_when_grpo_takes_it_as_tied(rewards, tied):
+    group = [Episode(None, turns=[Turn([], [1])], reward=reward) for reward in rewards]
+    assert records.batch_metrics([group])["tied_groups"] == tied
+    assert grpo_advantages(torch.tensor(rewards, dtype=torch.float64)).any() != tied

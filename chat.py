@@ -27,21 +27,25 @@ class Chat:
         control = {token.content: id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         self.control = re.compile("|".join(map(re.escape, control)) or "(?!)")
 
-        # What the template writes after an assistant's text: the token that ends its turn, then the next turn.
+        end, self.next_turn = self.read_template(control)
+        if end is None:
+            raise ValueError(f"{folder}: no token ends a turn, neither in the chat template nor as eos_token")
+        listed = self.generation.eos_token_id
+        listed = listed if isinstance(listed, list) else [listed]
+        self.end = end  # the one that a demonstration ends with; sampling stops at any of `ends`
+        self.ends = {id_ for id_ in (end, self.tokenizer.eos_token_id, *listed) if id_ is not None}
+
+        self.token_text = cache(lambda token: self.decode([token]))
+        self.cached_ids = lru_cache(4096)(lambda text: self.backend.encode(text, add_special_tokens=False).ids)
+
+    def read_template(self, control: dict[str, int]) -> tuple[int | None, str]:
+        """What follows an assistant's text: the token that ends its turn, then a user's turn that says <<text>>."""
         dialogue = [("user", "a"), ("assistant", "<<reply>>"), ("user", "<<text>>")]
         rendered = self.render([{"role": role, "content": content} for role, content in dialogue])
         after_reply = rendered.partition("<<reply>>")[2]
-        closer = self.control.search(after_reply.partition("<<text>>")[0])
-        self.end = control[closer[0]] if closer else self.tokenizer.eos_token_id
-        if self.end is None:
-            raise ValueError(f"{folder}: no token ends a turn, neither in the chat template nor as eos_token")
-        self.next_turn = after_reply[closer.end() :] if closer else after_reply
-        listed = self.generation.eos_token_id
-        listed = listed if isinstance(listed, list) else [listed]
-        self.ends = {id_ for id_ in (self.end, self.tokenizer.eos_token_id, *listed) if id_ is not None}
-
-        self.piece = cache(lambda token: self.decode([token]))
-        self.cached_ids = lru_cache(4096)(lambda text: self.backend.encode(text, add_special_tokens=False).ids)
+        if closer := self.control.search(after_reply.partition("<<text>>")[0]):
+            return control[closer[0]], after_reply[closer.end() :]
+        return self.tokenizer.eos_token_id, after_reply
 
     def render(self, messages: Messages) -> str:
         # Llama 3's template would write today's date, and a resumed run would see other prompts.
@@ -88,9 +92,9 @@ class Chat:
 
     def reached(self, ids: list[int], stops: tuple[str, ...]) -> bool:
         """Whether the last of the sampled ids completes a stop string, however that is spread over tokens."""
-        piece = self.piece(ids[-1])
+        last = self.token_text(ids[-1])
         for stop in stops:
-            could_complete = stop[-1] in piece or not stop.isascii()
+            could_complete = stop[-1] in last or not stop.isascii()
             if could_complete and stop in self.decode(ids[-len(stop.encode()) :]):
                 return True
         return False

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from data import Example
 
-# end: the model's end token. stop: a stop string. length: the turn's limit. no_room: the context's limit.
+# end: the model's end token. stop: a stop string. length: the turn ran into its own limit or the context's.
+# no_room: the context had no room for a turn after this one.
 Stop = Literal["end", "stop", "length", "no_room"]
 Mode = Literal["free", "no_tool", "forced_tool"]  # what the prompt says about tools
 PerToken = Literal["advantages", "logprobs", "reference_logprobs", "values", "returns"]

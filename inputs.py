@@ -172,15 +172,15 @@ def write_pocket(folder: Path, inputs: Inputs, dataset: Dataset) -> None:
     )
 
 
-def fitting(run: Run, examples: list[Example], what: str) -> list[Example]:
+def examples_that_fit(run: Run, examples: list[Example], what: str) -> list[Example]:
     """The examples whose prompt leaves room for a turn. The others are counted aloud, never cut."""
     settings = run.settings
     limit = settings.max_context - min(settings.max_new_tokens, settings.max_context // 2)
-    margin = len(run.chat.prompt([{"role": "system", "content": ""}, {"role": "user", "content": ""}]))
+    markup = len(run.chat.prompt([{"role": "system", "content": ""}, {"role": "user", "content": ""}]))
 
     def fits(example: Example, mode: Mode) -> bool:
         messages = run.task.prompt(Episode(example, mode))
-        most = sum(len(message["content"].encode()) + margin for message in messages)  # a token is at least a byte
+        most = sum(len(message["content"].encode()) + markup for message in messages)  # a token is at least a byte
         return most <= limit or len(run.chat.prompt(messages)) <= limit
 
     kept = [example for example in examples if all(fits(example, mode) for mode in get_args(Mode))]
@@ -194,6 +194,6 @@ def fitting(run: Run, examples: list[Example], what: str) -> list[Example]:
 
 def open_run(inputs: Inputs, dataset: Dataset, folder: Path, world: World) -> Run:
     run = Run(inputs.settings, inputs.method, inputs.task, dataset, folder, world)
-    dataset.train = fitting(run, dataset.train, "training")
-    dataset.held_out = fitting(run, dataset.held_out, "held-out")
+    dataset.train = examples_that_fit(run, dataset.train, "training")
+    dataset.held_out = examples_that_fit(run, dataset.held_out, "held-out")
     return run

@@ -24,26 +24,33 @@ class SharedError(ValueError):
     """Raised on every rank at the same point, so that they can still save a checkpoint together."""
 
 
+def choose_device(name: str, processes: int) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if index and processes > 1:
+        raise ValueError(f"under torchrun each process takes a GPU of its own: use --device cuda, not {name}")
+    index = index or os.environ.get("LOCAL_RANK", "0")
+    if kind != "cuda" or not index.isdecimal():
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if int(index) >= torch.cuda.device_count():
+        raise ValueError(f"there is no device cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(index))
+
+
 class World:
+    """The processes of a run, as one of them sees them: its rank, their number, and its device."""
+
     def __init__(self, device: str = "auto") -> None:
         self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        if device == "auto":
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        kind, _, index = device.partition(":")
-        if index and self.size > 1:
-            raise ValueError(f"under torchrun each process takes a GPU of its own: use --device cuda, not {device}")
-        if device == "cpu":
-            self.device = torch.device("cpu")
-        elif kind == "cuda" and (index := index or os.environ.get("LOCAL_RANK", "0")).isdecimal():
-            if int(index) >= torch.cuda.device_count():
-                raise ValueError(f"there is no device cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPUs")
-            self.device = torch.device("cuda", int(index))
+        self.device = choose_device(device, self.size)
+        if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        else:
-            raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
         self.started_group = self.size > 1 and not dist.is_initialized()
         if self.started_group:
-            backend = "gloo" if kind == "cpu" else "cpu:gloo,cuda:nccl"
+            backend = "gloo" if self.device.type == "cpu" else "cpu:gloo,cuda:nccl"
             dist.init_process_group(backend, timeout=timedelta(hours=2))  # a rank may wait out another's long rollout
 
     @property

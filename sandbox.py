@@ -170,7 +170,11 @@ _server = _Server()
 
 
 def _run_forked(source: bytes, timeout: float, search: Search | None, max_bytes: int) -> tuple[bytes, str]:
-    """A call has three lines: the child's output, a channel to the child, and a leash that the server watches."""
+    """A call has three sockets: the child's output, a channel to the child, and a leash that the server watches.
+
+    On the channel, once the child is ready, a message's first byte says what it is. To the child: code that may search
+    (?), code that may not (-), or a search's results (=). From the child: a query (?), or its error (!).
+    """
     output, their_output = socket.socketpair()
     channel, their_channel = _socket_pair()
     leash, their_leash = _socket_pair()
@@ -205,13 +209,13 @@ def _attend(
             ready = [key.fileobj for key, _ in selector.select(deadline - time.monotonic())]
             if not ready:
                 continue
-            line = output if output in ready else channel  # output first, so that the order of events is the code's
+            source = output if output in ready else channel  # output first, so that the order of events is the code's
             message = b""
             with contextlib.suppress(ConnectionError):
-                message = line.recv(MAX_MESSAGE)
+                message = source.recv(MAX_MESSAGE)
             if not message:
-                selector.unregister(line)
-            elif line is output:
+                selector.unregister(source)
+            elif source is output:
                 printed += message
             elif message.startswith(b"!"):
                 error = message[1:].decode(errors="replace")

@@ -25,6 +25,9 @@ def turns_of(episodes: list[Episode]) -> list[Turn]:
     return [turn for episode in episodes for turn in episode.turns]
 
 
+# From rewards to advantages
+
+
 def credit_outcomes(run: Run, groups: list[Group]) -> None:
     """Give every sampled token its advantage from its episode's `reward`, by the run's estimator."""
     if run.settings.estimator != "grpo":
@@ -64,6 +67,9 @@ def credit_tokens(run: Run, episodes: list[Episode]) -> None:
         episode.spread("advantages", whiten(advantages, batch))
 
 
+# The parts of a task: its prompt, its grading, and its demonstrations
+
+
 def with_system(instructions: str, example: Example) -> Messages:
     """The example's dialogue under one system message: ours, then any that the example brings."""
     own = [message["content"] for message in example.messages if message["role"] == "system"]
@@ -87,10 +93,11 @@ def grade_answer(episode: Episode, answer: str | None) -> tuple[float, float]:
 
 def read_turns(output: str, result_tag: str, calls_in: Callable[[str], list[tuple[str, str]]]) -> list[Turn]:
     """A prediction as turns. Tool output left in it is dropped, and each (name, input) written counts as a call."""
-    texts = re.split(f"<{result_tag}>.*?</{result_tag}>", output, flags=re.DOTALL)
+    pieces = re.split(f"<{result_tag}>.*?</{result_tag}>", output, flags=re.DOTALL)
+    texts = [piece for piece in pieces if piece.strip()] or [""]
     return [
         Turn([], text=text, stop="end", tools=[ToolResult(name, said.strip(), "") for name, said in calls_in(text)])
-        for text in [text for text in texts if text.strip()] or [""]
+        for text in texts
     ]
 
 

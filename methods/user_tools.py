@@ -37,7 +37,10 @@ def prompt(episode: Episode) -> Messages:
 
 
 def use(run: Run, episode: Episode, call: Json | str) -> UseTool:
-    """A request to run one call on this episode's state. A call that did not parse comes as its error message."""
+    """A request to run one call on this episode's state. A call that is not to run comes as its error message.
+
+    Each request has a function of its own, so two equal calls never share a run: a tool may change the state.
+    """
 
     def execute(arguments: str) -> ToolResult:
         assert run.toolbox is not None

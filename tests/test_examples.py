@@ -1,4 +1,4 @@
-"""The examples, run by the commands in docs/extending.md, and the worked examples of the papers' pages."""
+"""The examples, run by the commands in docs/extending.md, and the Python on the docs' pages."""
 
 import doctest
 import json
@@ -10,6 +10,7 @@ import pytest
 
 import data
 import plugins
+import sandbox
 import train
 from episode import Episode, ToolResult, Turn
 from tools import Toolbox
@@ -63,11 +64,21 @@ def test_rloo_compares_each_episode_with_the_mean_of_the_others():
     assert [episode.joined("advantages").tolist() for episode in group] == [[0.75] * 3, [-0.75] * 3, [0.0] * 3]
 
 
-@pytest.mark.parametrize("page", ["r2if", "eapo", "carl", "chatr1", "extending"])
-def test_the_numbers_on_a_page_are_what_the_code_gives(page):
+@pytest.mark.parametrize("page", ["r2if", "eapo", "carl", "chatr1", "extending", "tools"])
+def test_the_results_on_a_page_are_what_the_code_gives(page):
+    if page == "tools" and sandbox.backend() != "landlock":
+        pytest.skip("the page shows what the landlock backend prints")
     text = re.sub(r"^```.*$", "", (ROOT / f"docs/{page}.md").read_text(), flags=re.MULTILINE)
-    failed, attempted = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, page, None, 0))
+    examples = doctest.DocTestParser().get_doctest(text, {}, page, None, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
     assert attempted and not failed
+
+
+def test_the_chart_on_the_reports_page_is_drawn(tmp_path, monkeypatch):
+    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/report.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    exec(source, {})
+    assert (tmp_path / "accuracy.svg").read_text(encoding="utf-8").count("<polyline") == 2
 
 
 def test_the_task_on_the_page_trains(tmp_path):

@@ -15,3 +15,5 @@ columns:
   Tier 1 calls: tier1_calls
   Tier AUC: auc
   ECE: ece
+  Explained variance: explained_variance
+  Opposite signs, %: opposite_signs

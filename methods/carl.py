@@ -22,7 +22,7 @@ from run import Method, Run, Task
 from settings import Settings
 
 from .common import episodes_of, grade_answer, needs_answer, playable_steps, read_turns, turns_of, with_system
-from .critic import boundary_values, measure, set_targets, summarise, warm_up
+from .critic import boundary_values, measure, opposite_signs, set_targets, summarise, warm_up
 from .eapo import unaided_answer
 
 INSTRUCTIONS = (
@@ -107,7 +107,7 @@ def credit(run: Run, groups: list[Group]) -> None:
         advantages = segment_advantages(torch.tensor(boundary_values(episode)), target)  # (segments,)
         for turn, advantage in zip(episode.turns, advantages.tolist(), strict=True):
             turn.advantages = torch.full((len(turn.ids),), advantage)
-        episode.metrics["opposite_signs"] = float(advantages.min() < 0 < advantages.max())
+        episode.metrics["opposite_signs"] = opposite_signs(advantages)
 
 
 TASK = Task(

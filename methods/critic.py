@@ -11,6 +11,7 @@ from statistics import fmean
 import torch
 
 import rewards
+from advantages import segment_advantages
 from calibration import auc, calibration_bins, expected_calibration_error, explained_variance
 from data import Example
 from episode import Episode, Group, Mode
@@ -46,6 +47,11 @@ def set_targets(run: Run, episodes: list[Episode]) -> list[float]:
         for turn in episode.turns:
             turn.returns = torch.tensor([target])
     return targets
+
+
+def opposite_signs(advantages: torch.Tensor) -> float:
+    """1 if one segment of an episode is rewarded and another blamed, which credit for a whole episode cannot do."""
+    return float(advantages.min() < 0 < advantages.max())
 
 
 def tool_free_tries(run: Run, examples: list[Example], sampler: Sampler) -> list[Group]:
@@ -111,8 +117,11 @@ def measure(run: Run, episodes: list[Episode]) -> None:
     run.seed("tiers")
     groups = tool_free_tries(run, [episode.example for episode in episodes], run.reference)
     if run.method.shared_critic:
-        set_targets(run, episodes)
+        targets = set_targets(run, episodes)
         run.score_values(turns_of(episodes) + [tries[0].turns[0] for tries in groups])
+        for episode, target in zip(episodes, targets, strict=True):
+            advantages = segment_advantages(torch.tensor(boundary_values(episode)), target)
+            episode.metrics["opposite_signs"] = opposite_signs(advantages)
     for episode, tries in zip(episodes, groups, strict=True):
         episode.details |= {"tier": tier(tries), "value_without_tools": boundary_values(tries[0])[:1]}
         episode.metrics[f"tier{tier(tries)}_accuracy"] = float(episode.correct)

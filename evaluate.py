@@ -58,7 +58,7 @@ def play_held_out(run: Run, examples: list[Example]) -> list[Episode]:
     return [group[0] for group in run.gather([[episode] for episode in episodes])]
 
 
-def summary(episodes: list[Episode]) -> Metrics:
+def mean_scores(episodes: list[Episode]) -> Metrics:
     right = sum(episode.correct for episode in episodes)
     return {
         "accuracy": right / len(episodes),
@@ -70,9 +70,9 @@ def summary(episodes: list[Episode]) -> Metrics:
 
 def summarise(task: Task, episodes: list[Episode]) -> Metrics:
     """The scores of all the episodes, and of each category's."""
-    scores = summary(episodes) | (task.summarise(episodes) if task.summarise else {})
+    scores = mean_scores(episodes) | (task.summarise(episodes) if task.summarise else {})
     categories = sorted({episode.example.category for episode in episodes} - {""})
-    by_category = {name: summary([e for e in episodes if e.example.category == name]) for name in categories}
+    by_category = {name: mean_scores([e for e in episodes if e.example.category == name]) for name in categories}
     return scores | {"categories": by_category}
 
 

@@ -30,7 +30,7 @@ from records import Logs, batch_metrics, episode_rows, print_table, tracker, wri
 from report import write_report
 from run import Metrics, Run
 
-Step = Callable[[Run, int], tuple[Metrics, list[Group]]]
+TakeStep = Callable[[Run, int], tuple[Metrics, list[Group]]]
 TITLES = {"sft": "warm start", "prepare": "critic warm-up", "rl": "RL"}
 EARLY_STEPS = 3  # a run that cannot learn is told so after this many
 
@@ -132,7 +132,7 @@ class Keeper:
 
     # Phases. Each skips what a resumed run has done.
 
-    def phase(self, name: str, steps: int, take_step: Step) -> None:
+    def phase(self, name: str, steps: int, take_step: TakeStep) -> None:
         settings, done, leader = self.run.settings, self.state.steps, self.run.world.leader
         if done[name] >= steps:
             return
@@ -151,7 +151,7 @@ class Keeper:
                 if done[name] == steps or due(done[name], settings.save_every):
                     self.save()
 
-    def step(self, phase: str, take_step: Step, last: bool) -> Metrics:
+    def step(self, phase: str, take_step: TakeStep, last: bool) -> Metrics:
         run, number, started = self.run, self.state.steps[phase], time.perf_counter()
         run.seed(phase, number)
         run.seconds.clear()

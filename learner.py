@@ -96,7 +96,7 @@ class Objective:
         return bool(self.value or self.kl or self.entropy or (turn.advantages is not None and turn.advantages.any()))
 
 
-def joined(tensors: list[Tensor | None], device: torch.device) -> Tensor:
+def concatenated(tensors: list[Tensor | None], device: torch.device) -> Tensor:
     present = [tensor for tensor in tensors if tensor is not None]
     if len(present) < len(tensors):
         raise ValueError("the method's credit function left a turn without advantages, or without values and returns")
@@ -108,14 +108,14 @@ def policy_terms(turns: list[Turn], scores: Scores, objective: Objective) -> tup
     logprobs, device = scores.logprobs, scores.logprobs.device
     # A batch that gets a single step needs no separate pass for its old log-probabilities: they are these.
     scored = all(turn.logprobs is not None for turn in turns)
-    old = joined([turn.logprobs for turn in turns], device) if scored else logprobs.detach()
-    advantages = joined([turn.advantages for turn in turns], device)
+    old = concatenated([turn.logprobs for turn in turns], device) if scored else logprobs.detach()
+    advantages = concatenated([turn.advantages for turn in turns], device)
     loss = policy_loss(logprobs, old, advantages, objective.clip_low, objective.clip_high)
     logged = {"nll": -logprobs, "entropy": scores.entropies}
     if objective.entropy:
         loss = loss - objective.entropy * scores.entropies
     if turns[0].reference_logprobs is not None:
-        logged["kl"] = kl_penalty(logprobs, joined([turn.reference_logprobs for turn in turns], device))
+        logged["kl"] = kl_penalty(logprobs, concatenated([turn.reference_logprobs for turn in turns], device))
         loss = loss + objective.kl * logged["kl"]
     if turns[0].sampler_logprobs:
         sampled = torch.tensor([logprob for turn in turns for logprob in turn.sampler_logprobs], device=device)
@@ -126,10 +126,11 @@ def policy_terms(turns: list[Turn], scores: Scores, objective: Objective) -> tup
 def value_terms(turns: list[Turn], scores: Scores, objective: Objective) -> Tensor:
     """The critic's loss for each token that has a target: the first `len(turn.returns)` of each turn."""
     device = scores.values.device
-    returns = joined([turn.returns for turn in turns], device)
+    returns = concatenated([turn.returns for turn in turns], device)
     has_target = torch.cat([torch.arange(len(turn.ids)) < target_count(turn) for turn in turns]).to(device)
     values = scores.values[has_target]
-    old = values.detach() if turns[0].values is None else joined([turn.values for turn in turns], device)[has_target]
+    scored = turns[0].values is not None
+    old = concatenated([turn.values for turn in turns], device)[has_target] if scored else values.detach()
     return value_loss(values, old, returns, objective.value_clip)
 
 
@@ -195,11 +196,11 @@ class Learner:
             sums = {"loss": torch.zeros((), device=self.model.device)}
             if objective.policy:
                 losses, logged = policy_terms(batch.turns, scores, objective)
-                sums["loss"] = losses @ joined([policy_weights[turn] for turn in batch.turns], losses.device)
+                sums["loss"] = losses @ concatenated([policy_weights[turn] for turn in batch.turns], losses.device)
                 sums |= {name: values.sum() for name, values in logged.items()}
             if objective.value:
                 losses = value_terms(batch.turns, scores, objective)
-                sums["value_loss"] = losses @ joined([value_weights[turn] for turn in batch.turns], losses.device)
+                sums["value_loss"] = losses @ concatenated([value_weights[turn] for turn in batch.turns], losses.device)
                 sums["loss"] = sums["loss"] + sums["value_loss"]
             real = index < len(batches)
             (sums["loss"] * (self.world.size if real else 0)).backward()  # FSDP divides gradients by the world's size

@@ -182,9 +182,9 @@ def play(groups: list[Group], game: Callable[[Episode], Game], write: Writer) ->
             if turn.ids:
                 episode.turns.append(turn)
                 advance(episode, turn)
-            else:  # the context is full, so the episode ends here, cut off
+            else:  # a demonstration is over, or the context is full and the episode is cut off
                 del waiting[episode]
-                if episode.turns:
+                if episode.turns and turn.stop != "end":
                     episode.turns[-1].stop = "no_room"
     return tool_seconds
 
@@ -195,7 +195,7 @@ def recite(scripts: dict[Episode, list[str]], chat: Chat, max_context: int) -> W
 
     def next_turn(episode: Episode, request: Sample) -> Turn:
         if not remaining[episode]:
-            return Turn(request.context)
+            return Turn(request.context, stop="end")
         text = remaining[episode].popleft()
         stopped = any(stop in text for stop in request.stops)
         ids = chat.encode(text) + ([] if stopped else [chat.end])

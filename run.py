@@ -79,10 +79,9 @@ class Run:
         self.seconds: dict[str, float] = defaultdict(float)
         self.user_reward = UserReward(settings.reward) if settings.reward else None
         self.toolbox = Toolbox(settings.tools, settings.tool_timeout) if settings.tools else None
-        if "search" in task.uses and (dataset.corpus or "://" in settings.retriever):
-            self.retriever = search.open_retriever(settings.retriever, dataset.corpus, str(world.device))
-        else:
-            self.retriever = search.BM25([])
+        searches = "search" in task.uses and (dataset.corpus or "://" in settings.retriever)
+        retriever = settings.retriever if searches else "none"
+        self.retriever = search.open_retriever(retriever, dataset.corpus, str(world.device))
 
         self.dtype = compute_dtype(settings.dtype, world.device)
         self.micro_tokens = settings.micro_tokens or MICRO_TOKENS[world.device.type]

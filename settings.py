@@ -216,8 +216,8 @@ def layered(given: dict[str, Any], task: str, baseline: bool = False) -> Setting
 class Parser(argparse.ArgumentParser):
     """A flag for each setting. A flag's default is shown, but the task's and method's files may change it."""
 
-    def __init__(self, description: str | None) -> None:
-        super().__init__(description=description, allow_abbrev=False, usage="%(prog)s --method M [flags]")
+    def __init__(self, description: str | None, usage: str = "%(prog)s --method M [flags]") -> None:
+        super().__init__(description=description, allow_abbrev=False, usage=usage)
         self.formatter_class = argparse.RawDescriptionHelpFormatter
         self.add_argument(
             "--config", type=Path, metavar="FILE.yaml", help="settings, or the name of a file in configs/"

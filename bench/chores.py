@@ -30,8 +30,10 @@ def report(chore: str, work: Callable[[], object]) -> None:
     print(f"| {chore} | {time.perf_counter() - started:.2f} |", flush=True)
 
 
-def command(*flags: str) -> None:
-    subprocess.run([sys.executable, train.__file__, *flags], capture_output=True)
+def command(*flags: str, status: int = 0) -> None:
+    done = subprocess.run([sys.executable, train.__file__, *flags], capture_output=True, text=True)
+    if done.returncode != status:
+        raise SystemExit(f"train.py {' '.join(flags)} failed:\n{done.stderr[-3000:]}")
 
 
 def time_reading(folder: Path) -> None:
@@ -62,7 +64,7 @@ def main() -> None:
     model = parser.parse_args().warm
     print("| Chore | Seconds |\n| --- | --- |")
     report("`train.py --help`", partial(command, "--help"))
-    report("A mistyped flag", partial(command, "--stpes", "3"))
+    report("A mistyped flag", partial(command, "--stpes", "3", status=1))
     with tempfile.TemporaryDirectory() as scratch:
         time_reading(Path(scratch))
         time_a_run(model, Path(scratch))

@@ -17,7 +17,7 @@ from model import model_folder
 
 from .measure import measure, print_header, print_row
 
-NOISE = "bench/workloads.py:noise"
+NOISE_REWARD = "bench/workloads.py:noise"
 
 
 def compare_steps(
@@ -27,7 +27,7 @@ def compare_steps(
     settings = {"method": "grpo", "model": model, "sft-steps": 0, "lr": 1e-6, "dtype": "bf16", "device": device}
     settings |= {"prompts": shape["prompts"], "group": shape["group"], "max-new-tokens": shape["tokens"]}
     ours = measure("ours.step", flags=[*(f"--{name}={value}" for name, value in settings.items()), *flags])
-    golds = {} if NOISE in flags else {e.id: rewards.format_calls(e.calls or []) for e in calls.generate().train}
+    golds = {} if NOISE_REWARD in flags else {e.id: rewards.format_calls(e.calls or []) for e in calls.generate().train}
     rows = [{"prompt": prompt, "gold": golds.get(id_, "")} for id_, prompt in ours["drawn"]]
     print_row(work, ours, measure("peers.trl_step", python, model=model, rows=rows, device=device, **shape))
     print(f"{work}: {ours['seconds_rollout']:.2f} s rollout, {ours['seconds_update']:.2f} s update", file=sys.stderr)
@@ -48,7 +48,7 @@ def main() -> None:
     print_header()
     if flags.only != "sampling":
         shape = {"prompts": 2, "group": 8, "tokens": 64, "micro": flags.micro}
-        on_bfcl = ["--data", str(flags.bfcl.resolve()), "--reward", NOISE, "--steps", "5"]
+        on_bfcl = ["--data", str(flags.bfcl.resolve()), "--reward", NOISE_REWARD, "--steps", "5"]
         compare_steps("GRPO step, BFCL, 2 x 8 x 64, no tie", str(folder), on_bfcl, shape, flags.trl_python)
         if flags.warm:
             work, warm = "GRPO step, warm-started, built-in task, 2 x 8", str(flags.warm.resolve())

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Con
 
 from pocket import CHAT_TEMPLATE, CONTROL_TOKENS
 
-from .cpu import NOISE, compare_steps
+from .cpu import NOISE_REWARD, compare_steps
 from .measure import Result, measure, print_header, print_row, timed
 
 SIZES = {  # hidden, MLP, layers, heads, vocabulary
@@ -109,7 +109,7 @@ def compare(folder: Path, size: str, device: str, load: dict[str, Any]) -> None:
     if find_spec("trl"):
         rows = [json.dumps({"question": " ".join(f"w{id_}" for id_ in prompt)}) for prompt in prompts]
         (folder / "prompts.jsonl").write_text("\n".join(rows))
-        flags = ["--data", str(folder / "prompts.jsonl"), "--reward", NOISE, "--steps", "5"]
+        flags = ["--data", str(folder / "prompts.jsonl"), "--reward", NOISE_REWARD, "--steps", "5"]
         flags += ["--task", "searchr1", "--retriever", "none", "--max-calls", "0", "--entropy", "0"]  # one plain turn
         shape = {"prompts": load["prompts"], "group": 8, "tokens": load["tokens"], "micro": load["micro"]}
         work = f"GRPO step, {load['prompts']} x 8 x {load['tokens']}, no tie"

@@ -10,39 +10,32 @@ Given again, the command goes on where it stopped.
 
 import argparse
 import os
-import sys
 from pathlib import Path
+from typing import Any
 
-from settings import Parser
+from settings import Parser, run_command
 
 from .plan import read_experiment
 
+parser = Parser(__doc__, usage="python -m experiments PAPER [flags]")
+own = parser.add_argument_group("the experiment")
+own.add_argument("paper", metavar="PAPER", help="r2if, eapo, carl, chatr1, or your own FILE.yaml")
+own.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5], metavar="N", help="[1 2 3 4 5]")
+own.add_argument("--arms", nargs="+", metavar="NAME", help="only these arms")
+own.add_argument("--jobs", type=int, default=2, metavar="N", help="runs at a time, with one thread each [2]")
 
-def main() -> None:
-    formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser("python -m experiments", None, __doc__, None, [], formatter, allow_abbrev=False)
-    parser.add_argument("paper", help="r2if, eapo, carl, chatr1, or your own FILE.yaml")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5], metavar="N", help="[1 2 3 4 5]")
-    parser.add_argument("--arms", nargs="+", metavar="NAME", help="only these arms")
-    parser.add_argument("--jobs", type=int, default=2, metavar="N", help="runs at a time, with one thread each [2]")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="[runs/experiment-PAPER]")
-    flags, for_train = parser.parse_known_args()
-    _, given = Parser(None).read(for_train)
-    try:
-        if flags.jobs < 1:
-            raise ValueError("--jobs must be at least 1")
-        experiment = read_experiment(flags.paper, flags.arms, given)
-        os.environ["OMP_NUM_THREADS"] = "1"  # so that no result depends on --jobs or on the number of cores
-        from .runs import run_all
-        from .summary import write_summary
 
-        out, seeds = flags.out or Path(f"runs/experiment-{experiment.name}"), list(dict.fromkeys(flags.seeds))
-        write_summary(experiment, run_all(experiment, seeds, out, flags.jobs), out)
-    except (ValueError, OSError, ImportError) as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+def main(flags: argparse.Namespace, given: dict[str, Any]) -> None:
+    if flags.jobs < 1:
+        raise ValueError("--jobs must be at least 1")
+    experiment = read_experiment(flags.paper, flags.arms, given)
+    os.environ["OMP_NUM_THREADS"] = "1"  # before PyTorch loads, so that no result depends on the number of cores
+    from .runs import run_all
+    from .summary import write_summary
+
+    out, seeds = flags.out or Path(f"runs/experiment-{experiment.name}"), list(dict.fromkeys(flags.seeds))
+    write_summary(experiment, run_all(experiment, seeds, out, flags.jobs), out)
 
 
 if __name__ == "__main__":
-    main()
+    run_command(parser, main)

@@ -308,3 +308,16 @@ def test_demonstrations_play_like_samples_and_equal_calls_run_once(llama):
     assert sorted(calls) == ["x>", "y>"]
     last_turns = [episode.turns[1] for episode in scripts]
     assert [chat.decode(turn.context + turn.ids) for turn in last_turns] == [f"a{q}>{q}{q}z<|im_end|>" for q in "xyx"]
+
+
+@pytest.mark.parametrize("script, cut_off", [(["ab"], False), (["ab", "cdefg"], True)])
+def test_a_demonstration_is_cut_off_by_the_context_but_not_by_its_own_end(llama, script, cut_off):
+    def game(episode):
+        context = episode.prompt
+        while True:
+            turn = yield Sample(context)
+            context = context + turn.ids
+
+    episode = Episode(EXAMPLE, prompt=[0])
+    play([[episode]], game, recite({episode: script}, Chat(llama[0]), max_context=8))
+    assert (episode.output, episode.cut_off) == ("ab", cut_off)

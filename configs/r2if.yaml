@@ -13,9 +13,10 @@ builtin: # its prompts and turns are short, so more of them fit in the time
 
 pocket:
   encoder: words # no download; name the sentence encoder to use the real one
-  sft_steps: 1000
-  sft_lr: 1e-3
-  steps: 100
-  prompts: 16
-  lr: 1e-4
-  save_every: 200
+  sft_steps: 2000
+  sft_lr: 1.5e-3
+  steps: 40
+  prompts: 24
+  group: 4
+  lr: 5e-5
+  save_every: 500

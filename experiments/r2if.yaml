@@ -15,4 +15,5 @@ columns:
   Unseen tools, %: categories.unseen_tools.accuracy
   Refusals right, %: refusals_right
   ACE: ace
+  Output tokens: tokens
   Call in reasoning, %: call_in_reasoning

@@ -1,6 +1,6 @@
 """A generated function-calling task for R2IF, with demonstrated reasoning and SMV annotations.
 
-    Weather in Boston?  ->  I need get_weather: offered. city is City, ST. Boston becomes Boston, MA.
+    Weather in Boston?  ->  I need get_weather. city is City, ST. Boston becomes Boston, MA.
                             get_weather(city="Boston, MA")
 
 Tools share their parameters, so an unseen tool is a new combination of known ones. To add a tool, add a row:
@@ -18,6 +18,7 @@ from ..example import Annotation, Dataset, Example, Json
 PARALLEL = 0.12  # share of requests that need two calls
 NO_TOOL = 0.12  # share that no offered tool fits
 UNSEEN = 0.2  # share of the held-out split that uses unseen tools
+SKIPPED = 0.5  # share of the constraints and conversions that a demonstration leaves unsaid
 
 
 @dataclass
@@ -172,8 +173,8 @@ def word_request(rng: random.Random, tool: str, said: dict[str, str]) -> str:
 
 
 def demonstrate(index: int, tool: str, said: dict[str, str]) -> tuple[Json, list[str], list[Annotation]]:
-    """The gold call, the sentences of its reasoning, and annotations that say the same in other words."""
-    arguments, sentences, annotations = {}, [f"I need {tool}: offered."], []
+    """The gold call, sentences that explain its parameters, and annotations that say the same in other words."""
+    arguments, sentences, annotations = {}, [], []
     for name, words in said.items():
         parameter = PARAMETERS[name]
         value = arguments[name] = parameter.values[words]
@@ -193,16 +194,17 @@ def draw_example(rng: random.Random, id: str, held_out: bool) -> Example:
     rng.shuffle(offered)
 
     requests, calls, reasoning, annotations = [], [], [], []
+    skips = random.Random(id)  # its own stream, so that SKIPPED changes no request
     for index, tool in enumerate(wanted):
         said = draw_words(rng, tool, held_out)
         requests.append(word_request(rng, tool, said))
         if tool in offered:
             call, sentences, notes = demonstrate(index, tool, said)
             calls.append(call)
-            reasoning += sentences
+            reasoning += [f"I need {tool}.", *(sentence for sentence in sentences if skips.random() >= SKIPPED)]
             annotations += notes
         else:
-            reasoning.append(f"I need {tool}: not offered.")
+            reasoning.append("I need another tool.")
     return Example(
         id,
         [{"role": "user", "content": " Also: ".join(requests)}],

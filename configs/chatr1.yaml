@@ -16,10 +16,11 @@ builtin:
   max_new_tokens: 64 # its turns are short
 
 pocket:
-  sft_steps: 250
+  sft_steps: 700
   sft_lr: 1e-3
-  steps: 150
-  prompts: 24
-  lr: 1e-4
-  critic_lr: 5e-4
+  steps: 60
+  prompts: 32
+  group: 2
+  lr: 1.5e-4
+  critic_lr: 3e-4
   save_every: 200

@@ -122,7 +122,8 @@ def test_gold_values_follow_from_the_request():
         assert re.search(rf" {spoken.get(name, str)(value)}\b", example.question)
 
 
-def test_reasoning_and_annotations_cover_each_parameter():
+def test_annotations_cover_each_parameter_and_reasoning_half_of_them():
+    constraints, conversions = [], []
     for example in examples(calls):
         assert "(" not in example.reasoning and "=" not in example.reasoning
         gold = [(i, name) for i, call in enumerate(example.calls) for name in call["arguments"]]
@@ -130,15 +131,21 @@ def test_reasoning_and_annotations_cover_each_parameter():
         for note in example.annotations:
             call = example.calls[note.call]
             value = call["arguments"][note.parameter]
-            assert (
-                f"I need {call['name']}: offered." in example.reasoning
-                and f" {note.parameter} is " in example.reasoning
-            )
+            said = example.reasoning.split(f"I need {call['name']}.")[1].split("I need")[0]
+            constraints.append(f" {note.parameter} is " in said)
             assert note.specification not in example.reasoning
             if note.modification:
-                assert f"becomes {value}." in example.reasoning and str(value) in note.modification
+                conversions.append(f"becomes {value}." in said)
+                assert str(value) in note.modification
             else:
                 assert f" {value}" in example.question
+    assert [share(constraints), share(conversions)] == pytest.approx([0.5, 0.5], abs=0.03)
+
+
+def test_reasoning_names_only_the_tools_that_are_called():
+    for example in examples(calls):
+        named = re.findall(r"I need ([^.]+)", example.reasoning)
+        assert named == ([call["name"] for call in example.calls] or ["another tool"])
 
 
 def test_the_mix_of_requests_gives_nothing_away():
@@ -171,7 +178,7 @@ def test_held_out_tools_calls_numbers_and_dates_are_new():
 
 
 @pytest.mark.parametrize("task", [questions, dialogues])
-def test_demonstrations_find_the_gold_passages_and_answer_rightly(task):
+def test_queries_or_rewrites_find_the_gold_passages_and_demonstrations_answer_rightly(task):
     corpus = dataset(task).corpus
     assert len({passage.id for passage in corpus}) == len(corpus)
     assert all(len(passage.text.split()) <= 10 for passage in corpus)
@@ -181,7 +188,7 @@ def test_demonstrations_find_the_gold_passages_and_answer_rightly(task):
         *tool_steps, last = example.demonstration
         assert [last.answer] == example.answers
         if searches := [step for step in tool_steps if step.search]:
-            found = [best_passage(task, step.search) for step in searches]
+            found = [best_passage(task, example.rewrite or step.search) for step in searches]
             assert [passage.id for passage in found] == example.gold_passages
             assert [passage.text for passage in found] == [step.context for step in searches]
             assert found[-1].text.endswith(f" {last.answer}.")
@@ -247,7 +254,6 @@ def test_each_turn_continues_the_one_before():
     assert {length for _, length in turns} == {1, 3, 5, 7}
     for (dialogue, length), example in turns.items():
         subject = best_passage(dialogues, example.rewrite).title
-        assert example.demonstration[0].search == example.rewrite
         assert (example.category == "first") == (length == 1)
         assert (example.question == example.rewrite) == (example.category in ("first", "new_topic"))
         if length == 1:
@@ -260,3 +266,16 @@ def test_each_turn_continues_the_one_before():
         if example.category == "ellipsis":
             assert example.question == f"And {subject}?"
             assert example.rewrite == before.rewrite.replace(subject_before, subject)
+
+
+def test_few_follow_ups_are_demonstrated_with_their_rewrite():
+    assert all(e.demonstration[0].search in (e.question, e.rewrite) for e in examples(dialogues))
+    follow_ups = examples(dialogues, "pronoun", "ellipsis")
+    assert share(e.demonstration[0].search == e.rewrite for e in follow_ups) == pytest.approx(0.2, abs=0.03)
+
+
+def test_most_pronoun_turns_share_no_word_with_their_passage():
+    terse = [
+        not words(e.question) & words(best_passage(dialogues, e.rewrite).text) for e in examples(dialogues, "pronoun")
+    ]
+    assert share(terse) == pytest.approx(0.75, abs=0.03)

@@ -3,7 +3,8 @@
     Where does Tavik work?  For Belmar.  When was it founded?  ->  rewrite: When was Belmar founded?
 
 Each turn is one example. Follow-ups such as "When was it founded?" recur in both splits; whole dialogues and
-rewrites never do, since the splits share no entity.
+rewrites never do, since the splits share no entity. Most demonstrations search for the question as it stands, as a
+model does before it has learnt to rewrite, so good queries are left for RL to teach.
 """
 
 import random
@@ -14,6 +15,12 @@ from .world import RELATIONS, World, build_worlds
 
 LENGTHS = {1: 0.1, 2: 0.3, 3: 0.3, 4: 0.3}  # turns -> share of dialogues
 MOVES = {"pronoun": 0.6, "ellipsis": 0.25, "new_topic": 0.15}  # weights of what a later turn does
+REWRITTEN = 0.2  # share of demonstrations that search for the rewrite; the rest search for the question as it stands
+TERSE = 0.75  # share of pronoun turns in these wordings, which share no keyword with the passage
+TERSE_QUESTIONS = {
+    "born": "And {her} birthplace?", "work": "And {her} employer?", "job": "And {her} trade?",
+    "founded": "And its founding?", "river": "And its waterway?", "based": "And its headquarters?",
+}  # fmt: skip
 PRONOUNS = ({"she": "she", "her": "her"}, {"she": "he", "her": "his"})
 
 
@@ -64,12 +71,14 @@ def draw_dialogue(rng: random.Random, world: World, dialogue: str) -> list[Examp
         passage = world.passage(topic.entity, topic.relation)
         question = rewrite = relation.questions[0].format(topic.entity)
         if move == "pronoun":
-            question = relation.follow_up.format(**PRONOUNS[len(topic.entity) % 2])  # a name keeps its pronoun
+            wording = TERSE_QUESTIONS[topic.relation] if rng.random() < TERSE else relation.follow_up
+            question = wording.format(**PRONOUNS[len(topic.entity) % 2])  # a name keeps its pronoun
         elif move == "ellipsis":
             question = f"And {topic.entity}?"
 
         history.append({"role": "user", "content": question})
-        search = Step("I will search.", search=rewrite, context=passage.text)
+        query = rewrite if rng.random() < REWRITTEN else question
+        search = Step("I will search.", search=query, context=passage.text)
         example = Example(
             f"{dialogue}-{len(asked)}",
             [dict(message) for message in history],

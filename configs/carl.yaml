@@ -23,10 +23,10 @@ pocket:
   sft_steps: 1000
   sft_lr: 1e-3
   prepare_steps: 15
-  prepare_lr: 2e-5 # at 1e-4 the policy is wrecked
+  prepare_lr: 1e-5 # at 2e-5 the policy can forget how to call a tool
   head_lr: 1e-3 # at 5e-3 the values swing from step to step, and saturate
   critic_lr: 2e-4 # for --method ppo
-  steps: 40
+  steps: 32
   prompts: 16
   minibatch: 20
   lr: 5e-5

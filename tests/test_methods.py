@@ -359,6 +359,20 @@ def test_the_warm_up_teaches_the_critic_the_tiers(open_run, capsys):
     assert all((name in warnings) == (logs[-1][name] < gate) for name, gate in critic.GATES.items())
 
 
+def test_opposite_signs_are_measured_on_held_out_episodes(open_run):
+    run = open_run("carl", sft_steps=0)
+    episodes = played(run, QUESTION, [INVOKE, KEEP, COMMIT], [INVOKE, KEEP, "\\boxed{Quito}"])
+    script_sampler(run.sampler, lambda text: COMMIT)
+
+    def score_values(turns):
+        for turn in turns:
+            turn.values = torch.tensor([{"invoke": 0.5, "assimilate": 0.6, "commit": 0.7}[turn.kind]])
+
+    run.score_values = score_values
+    critic.measure(run, episodes)
+    assert [episode.metrics["opposite_signs"] for episode in episodes] == [0, 1]
+
+
 def test_the_critics_scores_by_hand():
     def episode(tier, values, correct):
         turns = [Turn([], values=torch.tensor([value]), returns=torch.tensor([float(correct)])) for value in values]

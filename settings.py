@@ -174,17 +174,21 @@ def convert(name: str, value: Any) -> Any:
     raise ValueError(f"{name} must be {expected.get(kind) or 'one of ' + ', '.join(get_args(kind))}, not {value!r}")
 
 
+def read_settings(content: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The settings in a YAML mapping, with those of the sections that apply to a run with the `given` ones."""
+    if not isinstance(content, dict) or not all(isinstance(content.get(name, {}), dict) for name in SECTIONS):
+        raise ValueError("expected lines of `setting: value`")
+    values = {key: value for key, value in content.items() if key not in SECTIONS}
+    run = values | given
+    for name, applies in SECTIONS.items():
+        values |= content.get(name, {}) if applies(run) else {}
+    named = {str(key).replace("-", "_"): value for key, value in values.items()}
+    return {name: convert(name, value) for name, value in named.items()}
+
+
 def read_yaml(path: Path, given: dict[str, Any] | None = None) -> dict[str, Any]:
-    """A file's settings, with those of the sections that apply to a run with the `given` ones."""
     try:
-        content = yaml.safe_load(path.read_bytes()) or {}
-        if not isinstance(content, dict) or not all(isinstance(content.get(name, {}), dict) for name in SECTIONS):
-            raise ValueError("expected lines of `setting: value`")
-        sections, run = {name: content.pop(name, {}) for name in SECTIONS}, content | (given or {})
-        for name, applies in SECTIONS.items():
-            content |= sections[name] if applies(run) else {}
-        named = {str(key).replace("-", "_"): value for key, value in content.items()}
-        return {name: convert(name, value) for name, value in named.items()}
+        return read_settings(yaml.safe_load(path.read_bytes()) or {}, given or {})
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}") from error
 

@@ -3,10 +3,11 @@ task: carl
 settings: { eval_size: 2000 }
 arms:
   sft: { method: sft }
-  ppo: { method: ppo }
-  grpo: { method: grpo }
+  # The warm-up plays as many episodes as 21 RL steps do, so the arms without it take that many more steps.
+  ppo: { method: ppo, pocket: { steps: 53 } }
+  grpo: { method: grpo, pocket: { steps: 53 } }
   carl: { method: carl }
-  no-warm-up: { method: carl, prepare_steps: 0 }
+  no-warm-up: { method: carl, prepare_steps: 0, pocket: { steps: 53 } }
 pair: [grpo, carl]
 columns:
   EM, %: accuracy
@@ -16,4 +17,5 @@ columns:
   Tier AUC: auc
   ECE: ece
   Explained variance: explained_variance
+  Sign accuracy: sign_accuracy
   Opposite signs, %: opposite_signs

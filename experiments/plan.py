@@ -1,14 +1,15 @@
 """What an experiment's file says, and from it the settings of each run."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from settings import convert, layered, suggestion
+from settings import layered, read_settings, suggestion
 
 WARM_START = "sft"  # the name of the run that the others start from, and of the arm that stops there
+DEFAULTS = {"model": "pocket", "eval_start": False}
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Experiment:
     def settings_of(self, arm: str, seed: int, folder: Path) -> dict[str, Any]:
         """All the settings of one run. `folder` holds the seed's runs."""
         own = {"method": "sft", "steps": 0, "prepare_steps": 0} if arm == WARM_START else self.arms[arm]
-        given = {"model": "pocket", "eval_start": False} | self.settings | own | {"seed": seed}
+        given = self.settings | own | {"seed": seed}
         settings = asdict(layered(given, self.task))  # for the model that was named, before the warm start replaces it
         del settings["sandbox"]
         if arm != WARM_START:
@@ -39,8 +40,8 @@ def read_experiment(paper: str, only: list[str] | None, given: dict[str, Any]) -
         raise FileNotFoundError(f"there is no experiment {paper!r}: choose one of {', '.join(sorted(known))}")
     try:
         experiment = Experiment(path.stem, **yaml.safe_load(path.read_bytes()))
-        for settings in (experiment.settings, *experiment.arms.values()):
-            settings.update({name: convert(name, value) for name, value in settings.items()})
+        shared = DEFAULTS | read_settings(experiment.settings, DEFAULTS | given) | given
+        arms = {name: read_settings(own, shared) for name, own in experiment.arms.items()}
     except (TypeError, AttributeError, ValueError, yaml.YAMLError) as error:
         raise ValueError(f"{path} needs task, settings, arms, pair and columns, as in r2if.yaml: {error}") from error
     if per_run := given.keys() & {"seed", "method", "task"}:
@@ -48,6 +49,4 @@ def read_experiment(paper: str, only: list[str] | None, given: dict[str, Any]) -
     for name in only or []:
         if name not in experiment.arms:
             raise ValueError(f"{path.stem} has no arm {name!r}{suggestion(name, experiment.arms)}")
-    experiment.arms = {name: own for name, own in experiment.arms.items() if not only or name in only}
-    experiment.settings |= given
-    return experiment
+    return replace(experiment, settings=shared, arms={name: arms[name] for name in arms if not only or name in only})

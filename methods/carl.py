@@ -21,9 +21,17 @@ from episode import Episode, Game, Group, Mode, Sample, Turn, UseTool
 from run import Method, Run, Task
 from settings import Settings
 
-from .common import episodes_of, grade_answer, needs_answer, playable_steps, read_turns, turns_of, with_system
+from .common import (
+    episodes_of,
+    grade_answer,
+    needs_answer,
+    playable_steps,
+    read_turns,
+    turns_of,
+    unaided_answer,
+    with_system,
+)
 from .critic import boundary_values, measure, opposite_signs, set_targets, summarise, warm_up
-from .eapo import unaided_answer
 
 INSTRUCTIONS = (
     "You can run a ```python block, in which print(search(query)) searches. "

@@ -119,6 +119,12 @@ def playable_steps(settings: Settings, example: Example, boxed: bool = False) ->
     return [] if any(map(holds_markup, texts)) else example.demonstration
 
 
+def unaided_answer(example: Example) -> str | None:
+    """What a demonstration answers once its calls are left out: the gold, also where a call misled it."""
+    demonstrated = example.demonstration[-1].answer
+    return example.answers[0] if example.answers and demonstrated not in example.answers else demonstrated
+
+
 def holds_markup(text: str | None) -> bool:
     """Whether a text holds one of the tasks' tags or a code fence, which would open or end a block too early."""
     return text is not None and defuse(text) != text

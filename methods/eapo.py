@@ -29,6 +29,7 @@ from .common import (
     playable_steps,
     read_turns,
     turns_of,
+    unaided_answer,
     with_system,
 )
 
@@ -85,12 +86,6 @@ def grade(settings: Settings, episode: Episode) -> None:
 
 def read(output: str) -> list[Turn]:
     return read_turns(output, "result", lambda text: [b for b in BLOCK.findall(text) if b[0] in ("search", "python")])
-
-
-def unaided_answer(example: Example) -> str | None:
-    """What a demonstration answers once its calls are left out: the gold, also where a call misled it."""
-    demonstrated = example.demonstration[-1].answer
-    return example.answers[0] if example.answers and demonstrated not in example.answers else demonstrated
 
 
 def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mode, list[str]]:

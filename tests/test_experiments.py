@@ -12,9 +12,15 @@ from tiny_runs import ENV, ROOT, flags, run, write_inputs
 
 from experiments.plan import Experiment, read_experiment
 from experiments.summary import column, plot, table
+from methods.critic import FORCED_TRIES
 from settings import Parser, layered
 
 PAPERS = ["r2if", "eapo", "carl", "chatr1"]
+
+
+def episodes_played(arm):
+    warm_up = arm["prepare_steps"] * arm["prepare_prompts"] * (arm["tier_samples"] + FORCED_TRIES)
+    return arm["steps"] * arm["prompts"] * arm["group"] + (warm_up if arm["method"] == "carl" else 0)
 
 
 @pytest.mark.parametrize("paper", PAPERS)
@@ -22,7 +28,7 @@ def test_arms_share_the_warm_start_and_the_number_of_episodes(paper, tmp_path):
     experiment = read_experiment(paper, None, {})
     assert set(experiment.pair) <= experiment.arms.keys()
     arms = [experiment.settings_of(arm, 3, tmp_path) for arm in experiment.arms if arm != "sft"]
-    assert len({(arm["steps"], arm["prompts"], arm["group"]) for arm in arms}) == 1
+    assert len({episodes_played(arm) for arm in arms}) == 1
     assert {(arm["model"], arm["sft_steps"], arm["seed"]) for arm in arms} == {(str(tmp_path / "sft/model"), 0, 3)}
     assert arms[0]["prompts"] == layered({"method": paper, "model": "pocket"} | experiment.settings, paper).prompts
 

@@ -16,6 +16,7 @@ import sandbox
 from data import DataError, Dataset, Example
 from episode import Episode, Mode
 from methods import TASKS, load_method
+from methods.chatr1 import load_bertscorer
 from model import model_folder, read_config
 from parallel import World
 from pocket import write_pocket_model
@@ -44,8 +45,8 @@ def read_inputs(given: dict[str, Any]) -> Inputs:
     files = {path: data.read(path, need_gold=not given.get("reward"), tools=schemas) for path in paths}
     task = choose_task(given, method, [example for examples in files.values() for example in examples])
     settings = layered(given, task.name, baseline=method.task is None)
-    if settings.bertscore and not find_spec("bert_score"):
-        raise ImportError("--bertscore needs: pip install bert-score")
+    if settings.bertscore:
+        load_bertscorer(settings.bertscore)  # so that it fails now, and not after training
     if settings.reward:
         plugins.load_function(settings.reward)
     for path, examples in files.items():

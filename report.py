@@ -21,7 +21,6 @@ import yaml
 from jinja2 import Environment, FileSystemLoader
 
 from plots import COLOURS, line_chart
-from rewards import intent_reward
 
 Row = dict[str, Any]
 
@@ -167,7 +166,6 @@ def write_report(out: Path) -> None:
         charts=charts,
         more=more,
         groups=groups,
-        intent_reward=intent_reward,
     )
     (out / "report.html").write_text(page, encoding="utf-8", errors="replace")
 

@@ -58,7 +58,8 @@ def grade(settings: Settings, episode: Episode) -> None:
     episode.correct = episode.outcome >= settings.correct_f1
     if example.rewrite:
         episode.metrics["query_f1"] = rewards.intent_reward(queries, example.rewrite)
-        episode.details |= {"rewrite": example.rewrite, "queries": queries}
+        by_query = {query: rewards.intent_reward([query], example.rewrite) for query in queries}
+        episode.details |= {"rewrite": example.rewrite, "query_f1": by_query}
     if example.gold_passages and episode.prompt:  # a row of a predictions file has no prompt, and retrieved nothing
         ranks = [rewards.reciprocal_rank(list(r.passages), example.gold_passages) for r in episode.tool_results]
         episode.metrics["mrr"] = max(ranks, default=0.0)
@@ -97,7 +98,7 @@ def add_bertscore(settings: Settings, episodes: list[Episode]) -> None:
     """BERTScore's F1 against the best gold, and 0 with no answer."""
     if not settings.bertscore:
         return
-    scorer = load_bertscorer(settings.bertscore)  # with nothing to score too, so that the first evaluation fails
+    scorer = load_bertscorer(settings.bertscore)
     with_gold = [episode for episode in episodes if episode.example.answers]
     answered = [episode for episode in with_gold if episode.answer]
     scores = {}

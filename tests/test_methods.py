@@ -19,6 +19,7 @@ import rollout
 from data import Dataset, Example
 from data.example import Annotation, Passage, Step
 from episode import Episode, Turn
+from inputs import read_inputs
 from methods import METHODS, TASKS, cer, chatr1, critic, smv, user_tools
 from parallel import World
 from pocket import write_pocket_model
@@ -438,6 +439,8 @@ def test_chatr1s_ablations(open_run, intent, reward):
     group = played(run, QUESTION, [QUERY, REPLY], [REPLY])
     run.method.credit(run, [group])
     assert [episode.reward for episode in group] == [reward, 1]
+    [(query, f1)] = group[0].details["query_f1"].items()
+    assert query in QUERY and f1 == group[0].metrics["query_f1"] > 0
 
 
 def test_searchr1_pays_only_an_exact_match(open_run):
@@ -445,11 +448,10 @@ def test_searchr1_pays_only_an_exact_match(open_run):
     assert [episode.reward for episode in group] == [1, 0]
 
 
-def test_a_missing_bertscore_package_fails_the_first_evaluation(open_run, monkeypatch):
+def test_a_missing_bertscore_package_fails_before_the_run(monkeypatch):
     monkeypatch.setitem(sys.modules, "bert_score", None)
-    run = open_run("chatr1", bertscore="roberta-large")
     with pytest.raises(ImportError, match="pip install bert-score"):
-        run.task.measure(run, [])
+        read_inputs({"method": "chatr1", "bertscore": "roberta-large"})
 
 
 def test_bertscore_of_predictions():
@@ -612,7 +614,7 @@ def test_a_rank_with_no_episodes_joins_in_and_does_no_harm(open_run, name, estim
     run.world.gather = lambda items: items or [torch.ones(2)]  # the other ranks' advantages
     run.method.credit(run, [])
     if run.task.measure:
-        run.task.measure(run, [])
+        read_inputs({"method": "chatr1", "bertscore": "roberta-large"})
     assert not run.task.summarise or run.task.summarise([]) == {}
     assert not any(run.memory.values())
 

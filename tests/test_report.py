@@ -81,7 +81,7 @@ def test_shows_the_rows_that_a_run_writes(tmp_path):
 def test_text_stays_text_and_nothing_is_fetched(tmp_path):
     bad = '"></pre></svg><script>alert(1)</script><img src=x>'
     turns = [turn([bad, "\ud800"], [1.0, 1.0], kind=bad, tool_output=bad)]
-    details = {bad: {bad: bad}, "rewrite": bad, "queries": [bad]}
+    details = {bad: {bad: bad}, "rewrite": bad, "list": [bad]}
     rows = [episode(turns=turns, id=bad, prompt=bad, parts={bad: 1.0}, details=details)]
     scores = {"sft": SCORE, "final": SCORE | {"step": 1, bad: 1.0, "categories": {bad: SCORE}}}
     page = Page(write_run(tmp_path, rows, [{"step": 1, f"reward_{bad}": 1.0, bad: 2.0}], scores))
@@ -99,11 +99,11 @@ def test_marks_reweighted_tokens_and_counts_identical_episodes(tmp_path):
 
 
 def test_details_and_calibration(tmp_path):
-    details = {"rewrite": "where was Ada born", "queries": ["Ada born"], "smv": {"1. f.city": 0.5}}
+    details = {"rewrite": "where was Ada born", "query_f1": {"Ada born": 2 / 3}, "smv": {"1. f.city": 0.5}}
     scores = {"final": SCORE | {"calibration": [{"predicted": 0.2, "observed": 0.4, "count": 5}]}}
     page = Page(write_run(tmp_path, [episode(details=details)], scores=scores))
     assert "Rewrite: where was Ada born" in page.text and "1. f.city0.5" in page.text
-    assert "Ada born0.67" in page.text  # precision 1, recall 1/2
+    assert "Ada born0.67" in page.text
     assert any(title.startswith("Calibration") for title in page.charts)
 
 

@@ -17,10 +17,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 # Nodes whose queries attend together, and the multiple that their keys are padded to
 CPU_BLOCK, CPU_KEY_STEP = 64, 32
 CUDA_BLOCK, CUDA_KEY_STEP = 256, 256
+KEPT_KEYS = 16  # gathered keys for each node, up to which the backward pass keeps them
 # All but cuDNN, which makes a plan for every new shape, and a tree's shapes are nearly always new
 FUSED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -104,9 +106,16 @@ class TreeAttention:
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Queries (K, nodes, R, D) over the keys and values of the whole tree, (K, N, D)."""
-        heads, _, repeats, size = queries.shape
+        _, nodes, repeats, _ = queries.shape
         if not self.biases:  # the masks as numbers to add, (blocks, block size * R, width), made once for all layers
             self.biases = [mask.to(values.dtype).log().repeat_interleave(repeats, dim=1) for mask in self.masks]
+        if torch.is_grad_enabled() and len(self.keys) > KEPT_KEYS * nodes:
+            # The gathered copies grow with the square of a prompt's length, so the backward pass makes them again.
+            return checkpoint(self.attend_in_bands, queries, keys, values, use_reentrant=False)
+        return self.attend_in_bands(queries, keys, values)
+
+    def attend_in_bands(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        heads, _, _, size = queries.shape
         blocks = queries.reshape(heads, len(self.order), -1, size).index_select(1, self.order)
         key_counts = [len(mask) * mask.shape[2] for mask in self.masks]
         mixed = [

@@ -37,8 +37,10 @@ def command(*flags: str, status: int = 0) -> None:
 
 
 def time_reading(folder: Path) -> None:
-    examples = calls.generate(train=100_000, held_out=0).train
-    rows = [json.dumps({"id": e.id, "messages": e.messages, "tools": e.tools, "calls": e.calls}) for e in examples]
+    rows = [
+        json.dumps({"id": e.id, "messages": e.messages, "tools": e.tools, "calls": e.calls})
+        for e in calls.generate(train=100_000, held_out=0).train
+    ]
     for count in (1_000, 10_000, 100_000):
         (folder / "rows.jsonl").write_text("\n".join(rows[:count]), encoding="utf-8")
         report(f"Reading {count:,} function-calling rows", partial(data.read, str(folder / "rows.jsonl")))
@@ -51,9 +53,10 @@ def time_a_run(model: str, out: Path) -> None:
     with Keeper(*train.parser.read([*flags, f"--out={out / 'run'}"])) as keeper:
         run = keeper.run
         train.warm_start_step(run.dataset.train, run, 0)  # so that Adam has a state to save
+        keeper.state.memories = [run.memory]
         for count in (32, 320):
             report(f"Evaluating {count} examples", partial(play_held_out, run, run.dataset.held_out[:count]))
-        report("Writing a checkpoint, with Adam's state", keeper.save)
+        report("Writing a checkpoint, with Adam's state", partial(checkpoints.save, run, keeper.state, keeper.out))
         report("Reading it back", partial(checkpoints.restore, run, keeper.out))
         report("Exporting model/", partial(checkpoints.export, run, keeper.out / "model"))
 

@@ -12,7 +12,7 @@ from tiny import write_model
 from data import Example
 from episode import Episode, Turn
 from learner import MAX_SKIPPED_STEPS, Learner, Objective, pack
-from model import ValueHead, load_model, published_parts
+from model import ValueHead, attend_causally, load_model, published_parts
 from parallel import World
 from tree import Tree, TreeAttention
 
@@ -260,3 +260,16 @@ def test_steps_too_small_for_bf16_add_up_in_the_master_weights(tmp_path):
     learner.publish()
     assert weight[0].item() == pytest.approx(0.99, abs=1e-4)
     assert learner.frozen.norm.weight[0].item() == pytest.approx(0.99, abs=2**-9)
+
+
+def test_a_long_prompt_keeps_no_gathered_keys_and_has_the_same_gradients():
+    tree = Tree()
+    tree.add(list(range(2304)))
+    attention = TreeAttention(tree, range(len(tree)), torch.device("cpu"))
+    inputs = [torch.randn(1, len(tree), *shape, requires_grad=True) for shape in ((2, 4), (4,), (4,))]
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        mixed = attention(0, *inputs)
+    assert sum(kept) == sum(x.numel() for x in inputs)
+    ours, causal = (torch.autograd.grad(y.square().sum(), inputs) for y in (mixed, attend_causally(0, *inputs)))
+    torch.testing.assert_close(ours, causal, atol=1e-3, rtol=1e-3)

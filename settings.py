@@ -100,6 +100,7 @@ class Settings:
     encoder: str = setting("sentence-transformers/all-MiniLM-L6-v2", "R2IF: SMV's encoder, or `words` for word counts")
     smv_threshold: float = setting(0.5, "R2IF: a cosine counts above this", high=1)
     empty_reasoning: float = setting(0.15, "R2IF: share of demonstrations with an empty reason block", high=1)
+    terse_reasoning: bool = setting(False, "R2IF: the built-in task's demonstrations leave half their steps unsaid")
     ace_examples: int = setting(64, "R2IF: held-out examples on which ACE is measured; 0 for all")
 
     # EAPO

@@ -1,16 +1,11 @@
-# ChatR1 against no intent reward, and against hit@3 in its place. Other sizes are in configs/chatr1.yaml.
-# The paper has no warm start, so its answer reward is sparse. A short one keeps it so: about 1 episode in 12 is right.
-# Each arm has the better of the learning rates 1e-4 and 2e-4 on seed 100; no-intent also runs at chatr1's.
+# ChatR1 against no intent reward, and against hit@3 in its place. Sizes are in configs/chatr1.yaml.
 task: chatr1
-settings:
-  eval_size: 1000
-  pocket: { sft_steps: 250, steps: 50, critic_lr: 5e-4, head_lr: 3e-3 }
+settings: { eval_size: 1000 }
 arms:
   sft: { method: sft }
-  no-intent: { method: chatr1, intent: none, pocket: { lr: 1e-4 } }
-  no-intent-same-lr: { method: chatr1, intent: none, pocket: { lr: 2e-4 } }
-  hit-at-3: { method: chatr1, intent: hit, pocket: { lr: 1e-4 } }
-  chatr1: { method: chatr1, pocket: { lr: 2e-4 } }
+  no-intent: { method: chatr1, intent: none }
+  hit-at-3: { method: chatr1, intent: hit }
+  chatr1: { method: chatr1 }
 pair: [no-intent, chatr1]
 columns:
   Answer F1, %: f1

@@ -35,7 +35,7 @@ def cell(values: list[float] | None, heading: str, sign: str = "") -> str:
     """The mean ± the sample standard deviation."""
     if not values:
         return ""
-    digits = 1 if heading.endswith("%") else 3
+    digits = 1 if heading.endswith(("%", "tokens")) else 3
     return f"{fmean(values):{sign}.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if len(values) > 1 else "")
 
 

@@ -74,7 +74,10 @@ def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mo
     if example.calls is None:
         return "free", []
     tool_block = f"<tool>{rewards.format_calls(example.calls)}</tool>"
-    reasoned, bare = f"<reason>{example.reasoning}</reason>\n{tool_block}", f"<reason></reason>\n{tool_block}"
+    reasoning = example.reasoning
+    if settings.terse_reasoning and not settings.data:
+        reasoning = example.extra["terse_reasoning"]
+    reasoned, bare = f"<reason>{reasoning}</reason>\n{tool_block}", f"<reason></reason>\n{tool_block}"
     if rewards.parse_reasoned_call(reasoned) is None:  # the row's own text holds one of the tags
         return "free", []
     return "free", [bare if rng.random() < settings.empty_reasoning else reasoned]

@@ -122,7 +122,7 @@ def test_gold_values_follow_from_the_request():
         assert re.search(rf" {spoken.get(name, str)(value)}\b", example.question)
 
 
-def test_annotations_cover_each_parameter_and_reasoning_half_of_them():
+def test_annotations_cover_each_parameter_and_terse_reasoning_half_of_them():
     constraints, conversions = [], []
     for example in examples(calls):
         assert "(" not in example.reasoning and "=" not in example.reasoning
@@ -131,7 +131,7 @@ def test_annotations_cover_each_parameter_and_reasoning_half_of_them():
         for note in example.annotations:
             call = example.calls[note.call]
             value = call["arguments"][note.parameter]
-            said = example.reasoning.split(f"I need {call['name']}.")[1].split("I need")[0]
+            said = example.extra["terse_reasoning"].split(f"I need {call['name']}.")[1].split("I need")[0]
             constraints.append(f" {note.parameter} is " in said)
             assert note.specification not in example.reasoning
             if note.modification:
@@ -142,9 +142,9 @@ def test_annotations_cover_each_parameter_and_reasoning_half_of_them():
     assert [share(constraints), share(conversions)] == pytest.approx([0.5, 0.5], abs=0.03)
 
 
-def test_reasoning_names_only_the_tools_that_are_called():
+def test_terse_reasoning_names_only_the_tools_that_are_called():
     for example in examples(calls):
-        named = re.findall(r"I need ([^.]+)", example.reasoning)
+        named = re.findall(r"I need ([^.]+)", example.extra["terse_reasoning"])
         assert named == ([call["name"] for call in example.calls] or ["another tool"])
 
 

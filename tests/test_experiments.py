@@ -15,7 +15,7 @@ from experiments.summary import column, plot, table
 from methods.critic import FORCED_TRIES
 from settings import Parser, layered
 
-PAPERS = ["r2if", "eapo", "carl", "chatr1"]
+PAPERS = ["r2if", "eapo", "carl", "chatr1", "chatr1-short"]
 
 
 def episodes_played(arm):
@@ -30,7 +30,7 @@ def test_arms_share_the_warm_start_and_the_number_of_episodes(paper, tmp_path):
     arms = [experiment.settings_of(arm, 3, tmp_path) for arm in experiment.arms if arm != "sft"]
     assert len({episodes_played(arm) for arm in arms}) == 1
     assert {(arm["model"], arm["sft_steps"], arm["seed"]) for arm in arms} == {(str(tmp_path / "sft/model"), 0, 3)}
-    assert arms[0]["prompts"] == layered({"method": paper, "model": "pocket"} | experiment.settings, paper).prompts
+    assert arms[0]["prompts"] == layered({"method": experiment.task, "model": "pocket"}, experiment.task).prompts
 
 
 def test_a_flag_does_not_undo_an_ablation(tmp_path):

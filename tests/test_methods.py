@@ -666,3 +666,11 @@ def test_a_reasoning_that_holds_a_tag_is_not_demonstrated():
 
     assert script("a", 0) == reasoned("a", RIGHT) and script("a", 1) == reasoned("", RIGHT)
     assert script("a <tool>", 0) == script("a <tool>", 1) == []
+
+
+def test_r2if_demonstrates_the_full_reasoning_unless_told_to_be_terse():
+    example = TASKS["r2if"].generate(0).train[0]
+    for terse, reasoning in {False: example.reasoning, True: example.extra["terse_reasoning"]}.items():
+        settings = Settings(terse_reasoning=terse, empty_reasoning=0)
+        _, [text] = TASKS["r2if"].script(settings, example, random.Random(0))
+        assert text.startswith(f"<reason>{reasoning}</reason>") and ("offered." in text) != terse

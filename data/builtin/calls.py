@@ -1,6 +1,6 @@
 """A generated function-calling task for R2IF, with demonstrated reasoning and SMV annotations.
 
-    Weather in Boston?  ->  I need get_weather. city is City, ST. Boston becomes Boston, MA.
+    Weather in Boston?  ->  I need get_weather: offered. city is City, ST. Boston becomes Boston, MA.
                             get_weather(city="Boston, MA")
 
 Tools share their parameters, so an unseen tool is a new combination of known ones. To add a tool, add a row:
@@ -18,7 +18,7 @@ from ..example import Annotation, Dataset, Example, Json
 PARALLEL = 0.12  # share of requests that need two calls
 NO_TOOL = 0.12  # share that no offered tool fits
 UNSEEN = 0.2  # share of the held-out split that uses unseen tools
-SKIPPED = 0.5  # share of the constraints and conversions that a demonstration leaves unsaid
+SKIPPED = 0.5  # share of the constraints and conversions that the terse reasoning leaves unsaid
 
 
 @dataclass
@@ -193,7 +193,7 @@ def draw_example(rng: random.Random, id: str, held_out: bool) -> Example:
     wanted = rng.choices([[absent], offered[:2], offered[:1]], [NO_TOOL, PARALLEL, 1 - NO_TOOL - PARALLEL])[0]
     rng.shuffle(offered)
 
-    requests, calls, reasoning, annotations = [], [], [], []
+    requests, calls, reasoning, terse, annotations = [], [], [], [], []
     skips = random.Random(id)  # its own stream, so that SKIPPED changes no request
     for index, tool in enumerate(wanted):
         said = draw_words(rng, tool, held_out)
@@ -201,10 +201,12 @@ def draw_example(rng: random.Random, id: str, held_out: bool) -> Example:
         if tool in offered:
             call, sentences, notes = demonstrate(index, tool, said)
             calls.append(call)
-            reasoning += [f"I need {tool}.", *(sentence for sentence in sentences if skips.random() >= SKIPPED)]
+            reasoning += [f"I need {tool}: offered.", *sentences]
+            terse += [f"I need {tool}.", *(sentence for sentence in sentences if skips.random() >= SKIPPED)]
             annotations += notes
         else:
-            reasoning.append("I need another tool.")
+            reasoning.append(f"I need {tool}: not offered.")
+            terse.append("I need another tool.")
     return Example(
         id,
         [{"role": "user", "content": " Also: ".join(requests)}],
@@ -213,6 +215,7 @@ def draw_example(rng: random.Random, id: str, held_out: bool) -> Example:
         calls=calls,
         reasoning=" ".join(reasoning),
         annotations=annotations,
+        extra={"terse_reasoning": " ".join(terse)},
     )
 
 

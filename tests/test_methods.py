@@ -614,7 +614,7 @@ def test_a_rank_with_no_episodes_joins_in_and_does_no_harm(open_run, name, estim
     run.world.gather = lambda items: items or [torch.ones(2)]  # the other ranks' advantages
     run.method.credit(run, [])
     if run.task.measure:
-        read_inputs({"method": "chatr1", "bertscore": "roberta-large"})
+        run.task.measure(run, [])
     assert not run.task.summarise or run.task.summarise([]) == {}
     assert not any(run.memory.values())
 

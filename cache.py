@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from model import Decoder, head_size
-from tree import Tree, TreeAttention, gather_nodes, round_up
+from tree import Tree, TreeAttention, gather_nodes, round_up, rows_of
 
 
 def new_stores(model: Decoder, slots: int) -> list[Tensor]:
@@ -158,13 +158,11 @@ class Batch:
             for row, member in enumerate(tile.members, start=number * shape.width):
                 suffixes[row, : len(paths[member]) - tile.shared] = paths[member][tile.shared :]
                 rows[member] = row
-        heads, capacity, size = cache.stores[0].shape
-        first_rows = torch.arange(heads, device=self.model.device)[:, None] * capacity
         for nodes, level in ((prefixes, self.prefixes), (suffixes, self.suffixes)):
             nodes = nodes.clip(min=0)  # an empty slot gets node 0, so that it holds finite numbers
-            index = (first_rows + torch.from_numpy(nodes.ravel()).to(self.model.device)).flatten()
+            index = rows_of(cache.stores[0], torch.from_numpy(nodes.ravel()).to(self.model.device)).flatten()
             for store, buffer in zip(cache.stores, level, strict=True):
-                torch.index_select(store.view(-1, size), 0, index, out=buffer.view(-1, size))
+                torch.index_select(store.flatten(0, 1), 0, index, out=buffer.flatten(0, 1))
         filled = np.concatenate([prefixes.repeat(shape.width, axis=0), suffixes], axis=1) >= 0
         self.bias[:, 0] = torch.from_numpy(filled).float().log()
         self.tokens[rows] = torch.tensor(tokens, device=self.model.device)

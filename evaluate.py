@@ -25,12 +25,12 @@ from typing import Any
 from tqdm import tqdm
 
 import data
+from bertscore import add_bertscore
 from calibration import wilson_interval
 from data import DataError, Dataset, Example
 from episode import Episode
 from folders import claim_folder, write_text
 from inputs import Inputs, check_tools, corpus_for, find_model, load_dataset, open_run, read_inputs
-from methods.chatr1 import add_bertscore
 from parallel import World
 from records import print_table, write_json
 from run import Metrics, Run, Task, grade, means
@@ -52,6 +52,8 @@ def play_held_out(run: Run, examples: list[Example]) -> list[Episode]:
             bar.update(len(examples[start : start + size]))
     if run.task.measure:
         run.task.measure(run, episodes)
+    if run.settings.bertscore:
+        add_bertscore(run.settings.bertscore, episodes)
     for episode in episodes:
         episode.metrics |= {"tool_calls": len(episode.tool_results), "tokens": episode.sampled_tokens}
         episode.metrics["cut_off"] = float(episode.cut_off)
@@ -96,7 +98,8 @@ def grade_predictions(inputs: Inputs, examples: list[Example], path: str) -> lis
         if example.id not in outputs:  # though saying nothing would pass as a lenient refusal, or please a reward
             episode.correct, episode.metrics = False, dict.fromkeys(episode.metrics, 0.0)
         episodes.append(episode)
-    add_bertscore(inputs.settings, episodes)
+    if inputs.settings.bertscore:
+        add_bertscore(inputs.settings.bertscore, episodes)
     return episodes
 
 

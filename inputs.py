@@ -13,10 +13,10 @@ from safetensors import SafetensorError, safe_open
 import data
 import plugins
 import sandbox
+from bertscore import load_bertscorer
 from data import DataError, Dataset, Example
 from episode import Episode, Mode
 from methods import TASKS, load_method
-from methods.chatr1 import load_bertscorer
 from model import model_folder, read_config
 from parallel import World
 from pocket import write_pocket_model
@@ -100,7 +100,7 @@ def load_dataset(inputs: Inputs) -> Dataset:
         dataset = Dataset(inputs.examples(settings.data), [], corpus_for(inputs))
     else:
         assert inputs.task.generate is not None
-        dataset = inputs.task.generate(settings.data_seed)
+        dataset = inputs.task.generate(settings)
         dataset.corpus += corpus_for(inputs)
     if settings.eval_data:
         dataset.held_out = data.drop_seen(inputs.examples(settings.eval_data), dataset.train)

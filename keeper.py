@@ -212,11 +212,14 @@ class Keeper:
         """Export the model, score it, and print the closing table."""
         checkpoints.export(self.run, self.out / "model")
         final, steps, scores = self.evaluate("final"), self.state.steps, self.state.scores
-        warm = "after warm start" if steps["sft"] else "base"
-        stages = {label: scores[name] for name, label in (("base", "base"), ("sft", warm)) if name in scores}
-        stages["after RL" if steps["prepare"] or steps["rl"] else warm] = final
+        stages = [("base", scores.get("base"))]
+        if steps["sft"]:
+            stages.append(("after warm start", scores.get("sft")))
+        if steps["prepare"] or steps["rl"]:
+            stages.append(("after RL", None))
+        *earlier, (last, _) = stages  # the last stage reached is the final model
         if self.run.world.leader:
-            print_table(list(stages.items()))
+            print_table([(label, row) for label, row in earlier if row] + [(last, final)])
             print(f"the model is in {self.out / 'model'}, and the report in {self.out / 'report.html'}")
 
 

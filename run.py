@@ -46,7 +46,7 @@ class Task:
     # A demonstration: its mode and the text of each turn; no turns if the example has none that suits this task.
     script: Callable[[Settings, Example, random.Random], tuple[Mode, list[str]]]
     unsuited: Callable[[Settings, Example], str | None]  # why an example cannot be used, if so
-    generate: Callable[[int], Dataset] | None = None  # the built-in data, from a seed
+    generate: Callable[[Settings], Dataset] | None = None  # the built-in data
     uses: tuple[str, ...] = ()  # "python", "search": what must work before the run starts
     measure: Callable[["Run", list[Episode]], None] | None = None  # adds metrics that need a model to held-out episodes
     summarise: Callable[[list[Episode]], Metrics] | None = None  # held-out metrics that are not means

@@ -45,6 +45,7 @@ class Settings:
     eval_size: int = setting(200, "held-out examples to score; 0 for all")
     eval_start: bool = setting(True, "score the model before and after the warm start, as well as at the end")
     eval_every: int = setting(0, "RL steps between evaluations, keeping the best model; 0 for none", free=True)
+    bertscore: str = setting("", "also report the answers' BERTScore with this model, such as roberta-large")
     save_every: int = setting(20, "steps between checkpoints; 0 for only at the end of a phase", free=True)
     tracker: Literal["none", "tensorboard", "wandb"] = setting("none", "where else metrics go", free=True)
 
@@ -123,7 +124,6 @@ class Settings:
     # ChatR1
     intent: Literal["f1", "hit", "none"] = setting("f1", "ChatR1: reward a query's F1 with the rewrite, or hit@3")
     alpha: float = setting(0.2, "ChatR1: weight of the intent reward")
-    bertscore: str = setting("", "ChatR1: also report BERTScore with this model, such as roberta-large")
 
     # Hardware
     device: str = setting("auto", "auto, cpu, cuda or cuda:N", free=True)

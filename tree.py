@@ -131,10 +131,14 @@ class TreeAttention:
         return torch.cat(mixed, dim=1).index_select(1, self.restore).view(queries.shape)
 
 
+def rows_of(tensor: Tensor, nodes: Tensor) -> Tensor:
+    """Which rows (K, nodes) of a tensor (K, N, D), seen as (K * N, D), hold these nodes."""
+    return torch.arange(len(tensor), device=nodes.device)[:, None] * tensor.shape[1] + nodes
+
+
 def gather_nodes(tensor: Tensor, nodes: Tensor) -> Tensor:
     """tensor[:, nodes] for a tensor (K, N, D), as a look-up of whole rows, which is several times faster."""
-    first_rows = torch.arange(len(tensor), device=nodes.device)[:, None] * tensor.shape[1]
-    return F.embedding(first_rows + nodes, tensor.flatten(0, 1))
+    return F.embedding(rows_of(tensor, nodes), tensor.flatten(0, 1))
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:

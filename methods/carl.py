@@ -16,13 +16,13 @@ import rewards
 from advantages import segment_advantages, split_segments
 from chat import Messages
 from data import Example
-from data.builtin import questions as builtin
 from episode import Episode, Game, Group, Mode, Sample, Turn, UseTool
 from run import Method, Run, Task
 from settings import Settings
 
 from .common import (
     episodes_of,
+    generate_questions,
     grade_answer,
     needs_answer,
     playable_steps,
@@ -119,6 +119,16 @@ def credit(run: Run, groups: list[Group]) -> None:
 
 
 TASK = Task(
-    "carl", prompt, play, grade, script, needs_answer, builtin.generate, ("python", "search"), measure, summarise, read
+    "carl",
+    prompt,
+    play,
+    grade,
+    script,
+    needs_answer,
+    generate_questions,
+    ("python", "search"),
+    measure,
+    summarise,
+    read,
 )
 METHOD = Method(credit, TASK, shared_critic=True, prepare=warm_up)

@@ -8,18 +8,25 @@ turns on a single question, and rewards an exact match.
 import random
 import re
 from dataclasses import replace
-from functools import cache
-from typing import Any
 
 import rewards
 from chat import Messages
 from data import Dataset, Example
-from data.builtin import dialogues, questions
+from data.builtin import dialogues
 from episode import Episode, Game, Group, Mode, Sample, Turn, UseTool
 from run import Method, Run, Task
 from settings import Settings
 
-from .common import credit_outcomes, episodes_of, grade_answer, needs_answer, playable_steps, read_turns, with_system
+from .common import (
+    credit_outcomes,
+    episodes_of,
+    generate_questions,
+    grade_answer,
+    needs_answer,
+    playable_steps,
+    read_turns,
+    with_system,
+)
 
 INSTRUCTIONS = (
     "Answer the last question. Think in <think></think>. You may use <search>query</search>; "
@@ -79,38 +86,8 @@ def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mo
     return "free", texts
 
 
-# BERTScore, for evaluation only
-
-
-@cache
-def load_bertscorer(name: str) -> Any:
-    try:
-        from bert_score import BERTScorer
-    except ImportError as error:
-        raise ImportError("--bertscore needs: pip install bert-score") from error
-    try:
-        return BERTScorer(model_type=name)
-    except KeyError as error:  # it has a table of which layer to read in each model
-        raise ValueError(f"--bertscore: bert-score does not know the model {name!r}; try roberta-large") from error
-
-
-def add_bertscore(settings: Settings, episodes: list[Episode]) -> None:
-    """BERTScore's F1 against the best gold, and 0 with no answer."""
-    if not settings.bertscore:
-        return
-    scorer = load_bertscorer(settings.bertscore)
-    with_gold = [episode for episode in episodes if episode.example.answers]
-    answered = [episode for episode in with_gold if episode.answer]
-    scores = {}
-    if answered:
-        _, _, f1 = scorer.score([e.answer for e in answered], [e.example.answers for e in answered])
-        scores = dict(zip(answered, f1.tolist(), strict=True))
-    for episode in with_gold:
-        episode.metrics["bertscore"] = scores.get(episode, 0.0)
-
-
-def measure_bertscore(run: Run, episodes: list[Episode]) -> None:
-    add_bertscore(run.settings, episodes)
+def generate(settings: Settings) -> Dataset:
+    return dialogues.generate(settings.data_seed)
 
 
 # ChatR1
@@ -139,15 +116,13 @@ def grade_exactly(settings: Settings, episode: Episode) -> None:
     episode.correct, episode.outcome = bool(episode.metrics["em"]), episode.metrics["em"]
 
 
-def fact_questions(seed: int) -> Dataset:
+def fact_questions(settings: Settings) -> Dataset:
     """The built-in questions without the sums, for which there is no tool here."""
-    dataset = questions.generate(seed)
+    dataset = generate_questions(settings)
     train, held_out = ([e for e in split if e.grader == "qa"] for split in (dataset.train, dataset.held_out))
     return Dataset(train, held_out, dataset.corpus)
 
 
-TASK = Task(
-    "chatr1", prompt, play, grade, script, needs_answer, dialogues.generate, ("search",), measure_bertscore, read=read
-)
+TASK = Task("chatr1", prompt, play, grade, script, needs_answer, generate, uses=("search",), read=read)
 METHOD = Method(credit, TASK)
 SEARCHR1_TASK = replace(TASK, name="searchr1", grade=grade_exactly, generate=fact_questions)

@@ -9,7 +9,8 @@ import torch
 import rewards
 from advantages import gae, grpo_advantages, whiten
 from chat import Messages
-from data import Example
+from data import Dataset, Example
+from data.builtin import questions
 from data.example import Step
 from episode import Episode, Group, ToolResult, Turn
 from run import Run
@@ -128,6 +129,10 @@ def unaided_answer(example: Example) -> str | None:
 def holds_markup(text: str | None) -> bool:
     """Whether a text holds one of the tasks' tags or a code fence, which would open or end a block too early."""
     return text is not None and defuse(text) != text
+
+
+def generate_questions(settings: Settings) -> Dataset:
+    return questions.generate(settings.data_seed)
 
 
 def needs_answer(settings: Settings, example: Example) -> str | None:

@@ -15,7 +15,6 @@ import rewards
 from advantages import confidence_weights
 from chat import Chat, Messages
 from data import Example
-from data.builtin import questions as builtin
 from episode import Episode, Game, Group, Mode, Sample, Turn, UseTool
 from run import Method, Run, Task
 from settings import Settings
@@ -24,6 +23,7 @@ from . import user_tools
 from .common import (
     credit_outcomes,
     episodes_of,
+    generate_questions,
     grade_answer,
     needs_answer,
     playable_steps,
@@ -152,5 +152,5 @@ def check(run: Run) -> None:
         raise ValueError(f"--tool-free {tool_free} leaves no episode of a --group of {group} its tools")
 
 
-TASK = Task("eapo", prompt, play, grade, script, needs_answer, builtin.generate, uses=("python", "search"), read=read)
+TASK = Task("eapo", prompt, play, grade, script, needs_answer, generate_questions, ("python", "search"), read=read)
 METHOD = Method(credit, TASK, modes, check=check, tools_task=user_tools.TASK)

@@ -10,7 +10,7 @@ import random
 
 import rewards
 from chat import Messages
-from data import Example
+from data import Dataset, Example
 from data.builtin import calls as builtin
 from data.example import Json
 from episode import Episode, Game, Group, Mode, Sample
@@ -74,10 +74,7 @@ def script(settings: Settings, example: Example, rng: random.Random) -> tuple[Mo
     if example.calls is None:
         return "free", []
     tool_block = f"<tool>{rewards.format_calls(example.calls)}</tool>"
-    reasoning = example.reasoning
-    if settings.terse_reasoning and not settings.data:
-        reasoning = example.extra["terse_reasoning"]
-    reasoned, bare = f"<reason>{reasoning}</reason>\n{tool_block}", f"<reason></reason>\n{tool_block}"
+    reasoned, bare = f"<reason>{example.reasoning}</reason>\n{tool_block}", f"<reason></reason>\n{tool_block}"
     if rewards.parse_reasoned_call(reasoned) is None:  # the row's own text holds one of the tags
         return "free", []
     return "free", [bare if rng.random() < settings.empty_reasoning else reasoned]
@@ -87,6 +84,10 @@ def unsuited(settings: Settings, example: Example) -> str | None:
     if example.calls is None and not (settings.reward and example.tools):
         return "it has no tools with gold calls; questions with answers are for eapo, carl, chatr1 and searchr1"
     return None
+
+
+def generate(settings: Settings) -> Dataset:
+    return builtin.generate(settings.data_seed, terse=settings.terse_reasoning)
 
 
 # The method and its baseline
@@ -127,6 +128,6 @@ def credit_toolrl(run: Run, groups: list[Group]) -> None:
     credit_outcomes(run, groups)
 
 
-TASK = Task("r2if", prompt, play, grade, script, unsuited, builtin.generate, measure=measure_ace)
+TASK = Task("r2if", prompt, play, grade, script, unsuited, generate, measure=measure_ace)
 METHOD = Method(credit, TASK, check=check)
 TOOLRL = Method(credit_toolrl, TASK)

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -124,14 +125,15 @@ def test_gold_values_follow_from_the_request():
 
 def test_annotations_cover_each_parameter_and_terse_reasoning_half_of_them():
     constraints, conversions = [], []
-    for example in examples(calls):
+    for example, terse in zip(dataset(calls).train, calls.generate(terse=True).train, strict=True):
+        assert replace(terse, reasoning=example.reasoning) == example
         assert "(" not in example.reasoning and "=" not in example.reasoning
         gold = [(i, name) for i, call in enumerate(example.calls) for name in call["arguments"]]
         assert [(note.call, note.parameter) for note in example.annotations] == gold
         for note in example.annotations:
             call = example.calls[note.call]
             value = call["arguments"][note.parameter]
-            said = example.extra["terse_reasoning"].split(f"I need {call['name']}.")[1].split("I need")[0]
+            said = terse.reasoning.split(f"I need {call['name']}.")[1].split("I need")[0]
             constraints.append(f" {note.parameter} is " in said)
             assert note.specification not in example.reasoning
             if note.modification:
@@ -143,8 +145,8 @@ def test_annotations_cover_each_parameter_and_terse_reasoning_half_of_them():
 
 
 def test_terse_reasoning_names_only_the_tools_that_are_called():
-    for example in examples(calls):
-        named = re.findall(r"I need ([^.]+)", example.extra["terse_reasoning"])
+    for example in calls.generate(terse=True).train:
+        named = re.findall(r"I need ([^.]+)", example.reasoning)
         assert named == ([call["name"] for call in example.calls] or ["another tool"])
 
 

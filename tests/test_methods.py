@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from tokenizers import AddedToken
 
 import rollout
+from bertscore import add_bertscore, load_bertscorer
 from data import Dataset, Example
 from data.example import Annotation, Passage, Step
 from episode import Episode, Turn
@@ -456,15 +457,15 @@ def test_a_missing_bertscore_package_fails_before_the_run(monkeypatch):
 
 def test_bertscore_of_predictions():
     pytest.importorskip("bert_score")
-    settings = Settings(bertscore="distilbert-base-uncased")
+    name = "distilbert-base-uncased"
     try:
-        chatr1.load_bertscorer(settings.bertscore)
+        load_bertscorer(name)
     except OSError:
         pytest.skip("the model cannot be downloaded")
     episodes = [Episode(QUESTION, turns=[Turn([], text=text)]) for text in (REPLY, "<answer>a red bus</answer>", "")]
     for episode in episodes:
-        chatr1.TASK.grade(settings, episode)
-    chatr1.add_bertscore(settings, episodes)
+        chatr1.TASK.grade(Settings(), episode)
+    add_bertscore(name, episodes)
     same, other, none = (episode.metrics["bertscore"] for episode in episodes)
     assert same == pytest.approx(1, abs=1e-4) and 0 < other < 0.9 and none == 0
 
@@ -669,8 +670,8 @@ def test_a_reasoning_that_holds_a_tag_is_not_demonstrated():
 
 
 def test_r2if_demonstrates_the_full_reasoning_unless_told_to_be_terse():
-    example = TASKS["r2if"].generate(0).train[0]
-    for terse, reasoning in {False: example.reasoning, True: example.extra["terse_reasoning"]}.items():
+    for terse in (False, True):
         settings = Settings(terse_reasoning=terse, empty_reasoning=0)
+        example = TASKS["r2if"].generate(settings).train[0]
         _, [text] = TASKS["r2if"].script(settings, example, random.Random(0))
-        assert text.startswith(f"<reason>{reasoning}</reason>") and ("offered." in text) != terse
+        assert text.startswith(f"<reason>{example.reasoning}</reason>") and ("offered." in text) != terse

@@ -187,13 +187,13 @@ def demonstrate(index: int, tool: str, said: dict[str, str]) -> tuple[Json, list
     return {"name": tool, "arguments": arguments}, sentences, annotations
 
 
-def draw_example(rng: random.Random, id: str, held_out: bool) -> Example:
+def draw_example(rng: random.Random, id: str, held_out: bool, terse: bool) -> Example:
     unseen = held_out and rng.random() < UNSEEN
     absent, *offered = rng.sample(list(UNSEEN_TOOLS if unseen else SEEN_TOOLS), 1 + rng.choice((2, 3)))
     wanted = rng.choices([[absent], offered[:2], offered[:1]], [NO_TOOL, PARALLEL, 1 - NO_TOOL - PARALLEL])[0]
     rng.shuffle(offered)
 
-    requests, calls, reasoning, terse, annotations = [], [], [], [], []
+    requests, calls, full, short, annotations = [], [], [], [], []
     skips = random.Random(id)  # its own stream, so that SKIPPED changes no request
     for index, tool in enumerate(wanted):
         said = draw_words(rng, tool, held_out)
@@ -201,28 +201,27 @@ def draw_example(rng: random.Random, id: str, held_out: bool) -> Example:
         if tool in offered:
             call, sentences, notes = demonstrate(index, tool, said)
             calls.append(call)
-            reasoning += [f"I need {tool}: offered.", *sentences]
-            terse += [f"I need {tool}.", *(sentence for sentence in sentences if skips.random() >= SKIPPED)]
+            full += [f"I need {tool}: offered.", *sentences]
+            short += [f"I need {tool}.", *(sentence for sentence in sentences if skips.random() >= SKIPPED)]
             annotations += notes
         else:
-            reasoning.append(f"I need {tool}: not offered.")
-            terse.append("I need another tool.")
+            full.append(f"I need {tool}: not offered.")
+            short.append("I need another tool.")
     return Example(
         id,
         [{"role": "user", "content": " Also: ".join(requests)}],
         category="unseen_tools" if unseen else "seen_tools",
         tools=[schema(tool) for tool in offered],
         calls=calls,
-        reasoning=" ".join(reasoning),
+        reasoning=" ".join(short if terse else full),
         annotations=annotations,
-        extra={"terse_reasoning": " ".join(terse)},
     )
 
 
-def generate(seed: int = 0, train: int = 8000, held_out: int = 1000) -> Dataset:
-    """Each split has its own random stream, so the size of one does not change the other."""
+def generate(seed: int = 0, train: int = 8000, held_out: int = 1000, terse: bool = False) -> Dataset:
+    """`terse` changes only the reasoning. Each split has its own random stream, so its size changes no other."""
     train_rng, held_out_rng = random.Random(f"train {seed}"), random.Random(f"held-out {seed}")
     return Dataset(
-        [draw_example(train_rng, f"train-{i}", held_out=False) for i in range(train)],
-        [draw_example(held_out_rng, f"held-out-{i}", held_out=True) for i in range(held_out)],
+        [draw_example(train_rng, f"train-{i}", held_out=False, terse=terse) for i in range(train)],
+        [draw_example(held_out_rng, f"held-out-{i}", held_out=True, terse=terse) for i in range(held_out)],
     )

@@ -3,7 +3,7 @@ sft_steps: 40
 sft_lr: 2e-4
 prepare_steps: 8
 prepare_lr: 5e-7 # the critic's gradient reaches the policy: at 1e-5 it forgets how to call a tool
-head_lr: 1e-3
+head_lr: 1e-4 # at 1e-3 the sigmoid saturates within a few RL steps, and every value stays 1
 steps: 20
 prompts: 8
 group: 5

@@ -144,7 +144,7 @@ def test_a_large_group_of_long_episodes_is_bounded(tmp_path):
 
 
 def test_a_chart_puts_points_where_its_axes_say():
-    chart = ElementTree.fromstring(report.line_chart("A & B", {"a": [(0, -1.0), (5, float("nan")), (20, 3.0)]}))
+    chart = ElementTree.fromstring(plots.line_chart("A & B", {"a": [(0, -1.0), (5, float("nan")), (20, 3.0)]}))
     labels = {label.text: label.attrib for label in chart.iter(f"{SVG}text")}
     first, last = ((float(dot.get("cx")), float(dot.get("cy"))) for dot in chart.iter(f"{SVG}circle"))
     assert "A & B" in labels and first[1] > last[1]

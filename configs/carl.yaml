@@ -16,7 +16,7 @@ kl: 0.001
 entropy: 0.001
 
 builtin:
-  sft_steps: 100 # after 40 it never tries to answer from memory, so RL has nothing to reward
+  sft_steps: 100 # after 40 it hardly ever answers from memory, so RL has nothing to reward
   max_new_tokens: 64 # its turns are short
   context_tokens: 64
 

@@ -7,7 +7,7 @@ group: 16
 lr: 2e-5
 
 builtin:
-  sft_steps: 100 # after 40 it never tries to answer from memory, so RL has nothing to reward
+  sft_steps: 100 # after 40 it hardly ever answers from memory, so RL has nothing to reward
   max_new_tokens: 64 # its turns are short
 
 pocket:
